@@ -1,0 +1,22 @@
+"""Fast, distributed DQN for Atari and Gymnasium, on Ray."""
+
+import importlib
+from typing import Any
+
+# Imported on first use, so that `drl --help` and baseline tasks never load torch.
+_EXPORTS = {
+    "Config": "config.training",
+    "InputError": "errors",
+    "RunError": "errors",
+    "baseline": "baselines.run",
+    "evaluate": "evaluation.run",
+    "load_policy": "evaluation.policy",
+    "train": "training.run",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)

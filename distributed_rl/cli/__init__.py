@@ -1,0 +1,1 @@
+"""Arguments in, tables out. Each command imports what is heavy only when it runs."""

@@ -1,0 +1,70 @@
+"""`drl`: picks the command, and turns errors into exit statuses."""
+
+import argparse
+import importlib
+import logging
+import re
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from distributed_rl.errors import InputError, RunError, unknown
+
+# Each is a module of this package with `configure(parser)` and `run(arguments)`.
+COMMANDS = {
+    "train": "Train a DQN agent, or resume a run.",
+    "eval": "Score checkpoints on seen or held-out games.",
+    "transfer": "Compare random, zero-shot, fine-tuned and scratch play on held-out games.",
+    "watch": "Record a checkpoint playing, with its Q-values.",
+    "baseline": "Run tabular and linear algorithms over many seeds.",
+    "sweep": "Train a grid of games, seeds and settings.",
+    "report": "Turn run folders into one HTML page.",
+    "submit": "Send a training run to a cluster as a Ray job.",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up for each message, so that messages print above a live display."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def main(argv: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: drl COMMAND [--help] ...\n")
+        print("\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items()))
+        return 0
+    logger = logging.getLogger("distributed_rl")
+    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.setLevel(logging.INFO)
+    sys.path.append(str(Path.cwd()))  # finds a user's module:Id, as `python -m` would
+    try:
+        return _run(name, rest)
+    except InputError as error:
+        print(f"drl: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2
+    except RunError as error:
+        print(f"drl: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(name: str, argv: list[str]) -> int:
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    command = importlib.import_module(f"{__package__}.{name}")
+    parser = _Parser(prog=f"drl {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.configure(parser)
+    arguments, extra = parser.parse_known_intermixed_args(argv)
+    if extra:
+        flags = re.findall(r"--([\w.]+)", parser.format_usage())
+        raise unknown("setting", extra[0].lstrip("-").partition("=")[0], flags)
+    return command.run(arguments) or 0

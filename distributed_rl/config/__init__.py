@@ -1,0 +1,1 @@
+"""Typed settings, their checks, and how files and flags stack."""

@@ -1,0 +1,149 @@
+"""Stacks defaults, presets, YAML files and flags into checked settings.
+
+Everything is first flattened to dotted keys, so that stacking is a dictionary update.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+from pydantic.fields import FieldInfo
+
+from distributed_rl.config.fields import Section
+from distributed_rl.errors import InputError, unknown
+
+MAX_FILE_BYTES = 1_000_000
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the presets inside the package; a checkout has them beside it.
+PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+Model = TypeVar("Model", bound=Section)
+Source = str | os.PathLike[str] | Mapping[str, Any] | Section
+"""A preset's name, a YAML file, a dictionary (nested, or with dotted keys) or whole settings."""
+
+
+def load(model: type[Model], sources: Iterable[Source], presets: Path = PRESETS) -> Model:
+    """The settings that result from applying `sources` to the defaults, left to right."""
+    return build(model, stack(model, sources, presets))
+
+
+def stack(
+    model: type[Section], sources: Iterable[Source], presets: Path = PRESETS
+) -> dict[str, Any]:
+    """What `sources` set, under dotted keys, with the values not yet checked."""
+    values: dict[str, Any] = {}
+    for source in sources:
+        if isinstance(source, Section):
+            values |= flatten(source.model_dump())
+        elif isinstance(source, Mapping):
+            values |= flatten(source)
+        else:
+            values |= read_file(model, find(source, presets))
+    known = fields(model)
+    for key in values.keys() - known.keys():
+        raise unknown("setting", key, known)
+    return values
+
+
+def build(model: type[Model], values: Mapping[str, Any]) -> Model:
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        level = nested
+        for section in sections:
+            level = level.setdefault(section, {})
+        level[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    try:
+        return model.model_validate(nested)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "value_error":
+            raise InputError(str(first["ctx"]["error"])) from None
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        given = "" if first["type"] == "missing" else f"={first['input']!r:.80}"
+        raise InputError(f"{key}{given}: {first['msg'][0].lower()}{first['msg'][1:]}") from None
+
+
+def to_yaml(settings: Section) -> str:
+    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def fields(model: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
+    """Every setting of a model, by dotted key."""
+    found = {}
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, Section):
+            found |= fields(type(field.default), f"{prefix}{name}.")
+        else:
+            found[prefix + name] = field
+    return found
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in nested.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def find(source: str | os.PathLike[str], presets: Path = PRESETS) -> Path:
+    """The file that a preset's name or a path stands for."""
+    by_name = {file.stem: file for file in presets.glob("*.yaml")}
+    if source in by_name:
+        return by_name[str(source)]
+    path = Path(source).expanduser()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, not a config file; to resume, use --run_dir={path}")
+    if path.exists() or path.suffix or len(path.parts) > 1:
+        return path
+    raise unknown("preset", str(source), by_name)
+
+
+def read_file(model: type[Section], path: Path) -> dict[str, Any]:
+    """A YAML file's values as text: YAML's own typing misreads `1e-4`, `off` and `12:00`."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes")
+        root = yaml.compose(data, yaml.BaseLoader)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+    known = fields(model)
+    values: dict[str, Any] = {}
+    seen = set()
+
+    def read(node: yaml.Node, key: str, line: int) -> None:
+        place = f"{path}, line {line + 1}"
+        if key in seen:
+            raise InputError(f"{place}: {key} is set twice")
+        seen.add(key)
+        if key in known:
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            if not all(isinstance(item, yaml.ScalarNode) for item in items):
+                raise InputError(f"{place}: {key} takes a value, not further settings")
+            texts = [item.value.strip() for item in items]
+            values[key] = texts if isinstance(node, yaml.SequenceNode) else texts[0]
+        elif key and not any(name.startswith(f"{key}.") for name in known):
+            raise InputError(f"{place}: {unknown('setting', key, known)}")
+        elif isinstance(node, yaml.MappingNode):
+            for name, child in node.value:
+                if not isinstance(name, yaml.ScalarNode) or not name.value:
+                    raise InputError(f"{place}: expected the name of a setting")
+                read(child, f"{key}.{name.value}".removeprefix("."), name.start_mark.line)
+        elif node.value:
+            raise InputError(f"{place}: expected `name: value` lines for {key or 'the settings'}")
+
+    if root is not None:
+        read(root, "", root.start_mark.line)
+    return values

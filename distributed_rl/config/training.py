@@ -1,0 +1,149 @@
+"""Every setting of a training run. The defaults are the `dqn` preset."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from distributed_rl.config.agent import LearnerConfig, NetworkConfig
+from distributed_rl.config.env import EnvConfig
+from distributed_rl.config.evaluation import PeriodicEvalConfig
+from distributed_rl.config.fields import Count, Fraction, Games, Positive, Section, Whole
+from distributed_rl.config.tracking import WandbConfig
+
+MAX_WORKERS = 4096
+
+
+class ExplorationConfig(Section):
+    kind: Literal["annealed", "ladder"] = "annealed"
+    """One ε that falls linearly, or a fixed ε for each environment, as in Ape-X."""
+    start: Fraction = 1.0
+    """Annealed ε at step 0."""
+    end: Fraction = 0.01
+    """Annealed ε from anneal_steps on."""
+    anneal_steps: Count = 250_000
+    """Steps over which ε falls."""
+    ladder_base: Fraction = 0.4
+    """The ladder's largest ε."""
+    ladder_exponent: Positive = 7.0
+    """The ladder's smallest ε is ladder_base ** (1 + ladder_exponent)."""
+
+
+class WorkersConfig(Section):
+    count: Count | None = Field(None, le=MAX_WORKERS)
+    """Ray actors that play. Unset: sized to the machine or cluster, and growing with it."""
+    envs: Count | None = Field(None, le=1024)
+    """Environments in each worker. Unset: sized to the worker."""
+    threads: Count | None = Field(None, le=256)
+    """Cores for each worker. Unset: 4 beside a GPU, else 1."""
+    weights_period_updates: Count = 16
+    """Fewest updates between two versions of the workers' weights."""
+
+
+class ReplayConfig(Section):
+    capacity: Count = 1_000_000
+    """Steps kept, over all shards."""
+    min_steps: Whole = 20_000
+    """Steps in replay before the first update."""
+    samples_per_step: Positive = Field(8.0, le=10_000)
+    """The replay ratio: transitions learned from for each step played."""
+    priority_exponent: Fraction = 0.5
+    """Sample in proportion to |TD error| to this power. 0 is uniform replay."""
+    importance_exponent: Fraction = 0.4
+    """How far importance weights undo prioritized sampling."""
+    first_priority: Literal["worker", "max"] = "worker"
+    """A new step's priority: its TD error as the worker saw it, or the largest so far."""
+    placement: Literal["auto", "learner", "actors"] = "auto"
+    """On the learner's device, or compressed in Ray actors. auto: the learner's, if it fits."""
+    shards: Count | None = Field(None, le=256)
+    """Shard actors. Unset: sized to the cluster. With placement=learner each learner has one."""
+    segment_steps: Count | None = Field(None, le=1024)
+    """Steps of one environment stored together. Unset: 32, or more for long stacks and returns."""
+
+
+class CheckpointConfig(Section):
+    period_minutes: Positive = 5.0
+    """Minutes between checkpoints."""
+    keep: Count = Field(3, ge=2)
+    """Checkpoints kept, so that a damaged one has a predecessor."""
+    save_replay: bool = True
+    """Save replay, compressed, at a clean stop."""
+
+
+class ClusterConfig(Section):
+    cpus: Count | None = None
+    """Cores that this run sizes itself to. Unset: all."""
+    gpus: float | None = Field(None, ge=0)
+    """GPUs, or part of one, that this run sizes itself to. Unset: all."""
+    start_timeout_seconds: Positive = 120.0
+    """How long to wait for resources that the cluster lacks."""
+    call_timeout_seconds: Positive = 120.0
+    """An actor that does not answer for this long is replaced."""
+
+
+class Config(Section):
+    games: Games = Field(["pong"], min_length=1, max_length=256)
+    """Atari games or Gymnasium ids (module:Id for your own) to train on, as a comma list."""
+    held_out: Games = Field([], max_length=256)
+    """Games that must never be trained on."""
+    seed: Whole = 0
+    """Seeds the network, environments, exploration and sampling."""
+    run_dir: str | None = None
+    """The run folder; one that holds a run is resumed. Unset: a new folder under runs/."""
+    init_from: str | None = None
+    """A checkpoint or run folder whose weights to start from."""
+    total_steps: Count = 50_000_000
+    """Stop after this many steps, over all invocations."""
+    max_minutes: Positive | None = None
+    """Stop after this many minutes of this invocation."""
+    stop_at_return: float | None = None
+    """Stop once the mean score of the last 50 episodes reaches this."""
+    address: str | None = None
+    """A Ray cluster to join, as host:port or auto. Unset: RAY_ADDRESS, or a private local Ray."""
+    mirror: str | None = None
+    """An fsspec URL, such as s3://bucket/run, to copy the run folder to and resume it from."""
+    log_period_seconds: Positive = 5.0
+    """Seconds between rows of metrics."""
+
+    env: EnvConfig = EnvConfig()
+    network: NetworkConfig = NetworkConfig()
+    learner: LearnerConfig = LearnerConfig()
+    exploration: ExplorationConfig = ExplorationConfig()
+    workers: WorkersConfig = WorkersConfig()
+    replay: ReplayConfig = ReplayConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    eval: PeriodicEvalConfig = PeriodicEvalConfig()
+    wandb: WandbConfig = WandbConfig()
+
+    @property
+    def segment_steps(self) -> int:
+        """By default, long enough that the frames repeated at its edges add under 19%."""
+        repeated = self.env.frame_stack - 1 + self.learner.n_step
+        return self.replay.segment_steps or max(32, math.ceil(repeated / 0.19))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        replay, learner, workers = self.replay, self.learner, self.workers
+        if both := [game for game in self.games if game in self.held_out]:
+            raise ValueError(f"{', '.join(both)} cannot be in both games and held_out")
+        if replay.min_steps > replay.capacity:
+            raise ValueError(
+                f"replay.min_steps={replay.min_steps} is above replay.capacity={replay.capacity}, "
+                "so learning would never start"
+            )
+        if learner.batch_size > replay.capacity:
+            raise ValueError(
+                f"learner.batch_size={learner.batch_size} is above "
+                f"replay.capacity={replay.capacity}"
+            )
+        if learner.batch_size % learner.count:
+            raise ValueError("learner.batch_size must be a multiple of learner.count")
+        if replay.shards and replay.shards < learner.count:
+            raise ValueError("replay.shards must be at least learner.count: each has its own")
+        if workers.count and workers.envs and workers.count * workers.envs < len(self.games):
+            raise ValueError(
+                f"workers.count × workers.envs = {workers.count * workers.envs} environments "
+                f"cannot play {len(self.games)} games"
+            )
+        return self

@@ -1,0 +1,21 @@
+"""The two ways a command fails."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A mistake in what the user gave us: one line, no traceback, exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that started and could not go on: exit status 1."""
+
+
+def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
+    """The error for a misspelt name, with the nearest real one."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    nearest = [key for key in by_lowercase if key.endswith(f".{name.lower()}")]
+    nearest += difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.5)
+    hint = f"; did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+    return InputError(f"unknown {kind} {name!r}{hint}")

@@ -1,0 +1,95 @@
+"""Starts a private local Ray, or joins a cluster.
+
+Left to itself, Ray listens on every interface and asks the cloud metadata addresses where it is
+running. A local Ray started here does neither.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import socket
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from distributed_rl.errors import InputError
+
+# Ray reads this when it is imported. Under `uv run` it would upload the current folder.
+os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+
+import ray
+import ray._private.utils
+
+_LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps Linux on loopback too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads task events
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+def is_local(address: str | None) -> bool:
+    """Whether `connect(address)` would start a Ray of its own."""
+    return (
+        not ray.is_initialized()
+        and (address or os.environ.get("RAY_ADDRESS") or "local") == "local"
+    )
+
+
+def local_cpus() -> int:
+    """Cores that this process may use. Ray knows of container quotas, but not of affinity."""
+    quota = int(ray._private.utils.get_num_cpus())
+    return max(1, min(quota, len(os.sched_getaffinity(0))) if sys.platform == "linux" else quota)
+
+
+@contextlib.contextmanager
+def connect(address: str | None = None) -> Iterator[None]:
+    """Ray for the length of the block. One that the caller had started is used and left alone."""
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            if is_local(address):
+                _start_local()
+            else:
+                _join(address or os.environ["RAY_ADDRESS"])
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _start_local() -> None:
+    # In a process group of their own, Ray's processes outlive a SIGTERM sent to ours (as `timeout`
+    # sends it) long enough for a last checkpoint. The kernel still ends them when we die.
+    popen = functools.partial(
+        ray._private.services.ConsolePopen, start_new_session=sys.platform == "linux"
+    )
+    with (
+        mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        # This process, started even with the dashboard off, is what queries the metadata addresses.
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.services.ConsolePopen", popen),
+    ):
+        ray.init(address="local", num_cpus=local_cpus(), include_dashboard=False, **_QUIET)
+
+
+def _join(address: str) -> None:
+    if "://" in address:
+        raise InputError(
+            f"address={address}: give the head's host:port, or use `drl submit` for a job server"
+        )
+    try:
+        if address != "auto":  # Ray itself would retry a wrong address for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address, **_QUIET)
+    except (OSError, ValueError, OverflowError, ray.exceptions.AuthenticationError) as error:
+        raise InputError(f"cannot join a Ray cluster at {address}: {error}") from None

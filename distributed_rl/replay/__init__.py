@@ -1,0 +1,1 @@
+"""Segments of experience, and the shards that hold and sample them."""

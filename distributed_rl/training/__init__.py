@@ -1,0 +1,1 @@
+"""A training run: Ray actors and the driver that coordinates them."""
