@@ -1,6 +1,6 @@
 """The protocol: how a game is played and what the agent sees of it."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -10,7 +10,7 @@ MIN_IMAGE_SIDE = 36  # the smallest picture that the CNN's three layers fit
 
 
 class EnvConfig(Section):
-    screen_size: Count = Field(84, ge=MIN_IMAGE_SIDE, le=256)
+    screen_size: Annotated[Count, Field(ge=MIN_IMAGE_SIDE, le=256)] = 84
     """Side of the square that Atari screens are scaled to."""
     grayscale: bool = True
     """Show Atari screens in grey, not in colour."""
@@ -20,7 +20,7 @@ class EnvConfig(Section):
     """Atari frames in one step."""
     sticky_actions: Fraction = Field(0.25, lt=1)
     """Chance that an Atari frame repeats the previous action."""
-    max_frames: Count = Field(108_000, lt=2**31)
+    max_frames: Count = Field(108_000, le=10**9)
     """Frames after which an episode is cut off, unless the environment has a limit of its own."""
     noop_max: Whole = Field(0, le=1000)
     """Most no-op frames at the start of an Atari episode."""

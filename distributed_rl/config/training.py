@@ -1,7 +1,7 @@
 """Every setting of a training run. The defaults are the `dqn` preset."""
 
 import math
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -64,7 +64,7 @@ class ReplayConfig(Section):
 class CheckpointConfig(Section):
     period_minutes: Positive = 5.0
     """Minutes between checkpoints."""
-    keep: Count = Field(3, ge=2)
+    keep: Annotated[Count, Field(ge=2)] = 3
     """Checkpoints kept, so that a damaged one has a predecessor."""
     save_replay: bool = True
     """Save replay, compressed, at a clean stop."""
@@ -75,7 +75,7 @@ class ClusterConfig(Section):
     """Cores that this run sizes itself to. Unset: all."""
     gpus: float | None = Field(None, ge=0)
     """GPUs, or part of one, that this run sizes itself to. Unset: all."""
-    start_timeout_seconds: Positive = 120.0
+    start_timeout_seconds: Positive = 60.0
     """How long to wait for resources that the cluster lacks."""
     call_timeout_seconds: Positive = 120.0
     """An actor that does not answer for this long is replaced."""
@@ -127,11 +127,12 @@ class Config(Section):
         replay, learner, workers = self.replay, self.learner, self.workers
         if both := [game for game in self.games if game in self.held_out]:
             raise ValueError(f"{', '.join(both)} cannot be in both games and held_out")
-        if replay.min_steps > replay.capacity:
-            raise ValueError(
-                f"replay.min_steps={replay.min_steps} is above replay.capacity={replay.capacity}, "
-                "so learning would never start"
-            )
+        for key, limit in ("replay.capacity", replay.capacity), ("total_steps", self.total_steps):
+            if replay.min_steps > limit:
+                raise ValueError(
+                    f"replay.min_steps={replay.min_steps} is above {key}={limit}, "
+                    "so learning would never start"
+                )
         if learner.batch_size > replay.capacity:
             raise ValueError(
                 f"learner.batch_size={learner.batch_size} is above "

@@ -1,0 +1,176 @@
+"""The learner: one update function, run eagerly on a CPU and as a CUDA graph on a GPU."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+from distributed_rl.agent.graph import Captured
+from distributed_rl.agent.losses import td_loss
+from distributed_rl.agent.network import QNetwork, Weights, compute_dtype, to_arrays
+from distributed_rl.config.training import Config
+from distributed_rl.envs.spec import Spec
+from distributed_rl.replay.batch import Batch, as_tensor, join
+from distributed_rl.replay.shard import Shard
+
+
+class LearnerReport(NamedTuple):
+    """Means over the updates of one call."""
+
+    loss: float
+    q: float
+    grad_norm: float
+
+
+class Learner:
+    """With `learner.count` above 1, one rank of the default `torch.distributed` group."""
+
+    def __init__(
+        self, config: Config, spec: Spec, device: torch.device, shard: Shard | None = None
+    ) -> None:
+        self._config, self._spec, self._device = config, spec, device
+        self.shard = shard
+        self.updates = 0
+        settings = config.learner
+        self._batch_size = settings.batch_size // settings.count
+        with torch.random.fork_rng(devices=[]):  # every rank starts from the same weights
+            torch.default_generator.manual_seed(config.seed)
+            self.online = QNetwork(config, spec, compute_dtype(config, spec, device)).to(device)
+        self.target = copy.deepcopy(self.online).frozen()
+        self._parameters = list(self.online.parameters())
+        self._optimizer = torch.optim.Adam(
+            self._parameters,
+            lr=settings.lr,
+            eps=settings.adam_epsilon or 0.005 / settings.batch_size,
+            fused=True,
+            capturable=device.type == "cuda",
+        )
+        # Made now, not by the first step, so that the state is one fixed set of tensors.
+        for parameter in self._parameters:
+            self._optimizer.state[parameter] = {
+                "step": torch.zeros((), device=device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+        self._sums = torch.zeros(len(LearnerReport._fields), device=device)
+        self._captured: Captured | None = None
+        self._input: Batch | None = None
+
+    def update(self, batch: Batch) -> Tensor:
+        """One gradient step. Returns the TD errors, [batch], without waiting for the device."""
+        terms = td_loss(self._config, self.online, self.target, batch)
+        loss = (self._importance_weights(batch.probability) * terms.loss).mean()
+        self._optimizer.zero_grad()
+        loss.backward()
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        if self._config.learner.count > 1:
+            _average_over_ranks(gradients)
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if limit := self._config.learner.max_grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, norm)
+        self._optimizer.step()
+        self._sums += torch.stack([loss.detach(), terms.q.mean(), norm])
+        return terms.error
+
+    def sample_and_update(self) -> Tensor:
+        assert self.shard is not None
+        batch = self.shard.sample(self._batch_size)
+        error = self.update(batch)
+        self.shard.set_errors(batch.key, error)
+        return error
+
+    def train(self, updates: int) -> LearnerReport:
+        """Learns from the shard on this device."""
+        for _ in range(updates):
+            self._run(self.sample_and_update)
+        return self._report(updates)
+
+    def train_on(self, parts: Sequence[Batch]) -> tuple[LearnerReport, list[tuple]]:
+        """Learns from a whole number of batches, drawn from several shards.
+
+        Also returns, for each part, its keys and TD errors.
+        """
+        drawn = join(parts)
+        order = torch.randperm(len(drawn.key)).numpy().reshape(-1, self._batch_size)
+        results = []
+        for rows in order:
+            batch = drawn.take(rows).to_torch(self._spec, self._device)
+            if self._captured is None or self._input is None:
+                self._input = batch
+            else:
+                torch._foreach_copy_(list(self._input), list(batch))
+            results.append(self._run(self._update_on_input).clone())
+        errors = np.empty(order.size, np.float32)
+        errors[order.ravel()] = torch.cat(results).cpu().numpy()
+        by_part = np.split(errors, np.cumsum([len(part.key) for part in parts[:-1]], dtype=int))
+        return self._report(len(order)), [(p.key, e) for p, e in zip(parts, by_part, strict=True)]
+
+    def weights(self) -> Weights:
+        return to_arrays(self.online.state_dict())
+
+    def state(self) -> tuple[Weights, Weights]:
+        """The online network, and all else that an exact resume needs."""
+        return self.weights(), to_arrays(self._training_state())
+
+    def load(self, weights: Weights, training_state: Weights | None = None) -> None:
+        """The inverse of `state`. With weights alone, the target starts as their copy."""
+        self.online.load_state_dict({k: as_tensor(v, self._device) for k, v in weights.items()})
+        self._sync_target()
+        if training_state is not None:
+            for name, tensor in self._training_state().items():
+                tensor.copy_(as_tensor(training_state[name], self._device))
+
+    def mutable_tensors(self) -> list[Tensor]:
+        """Everything that an update changes."""
+        tensors = [*self.online.state_dict().values(), *self._training_state().values(), self._sums]
+        if self.shard is not None:
+            priorities = self.shard.priorities
+            tensors += [priorities.mass, priorities.segment_mass, priorities.largest]
+        return tensors
+
+    def _update_on_input(self) -> Tensor:
+        assert self._input is not None
+        return self.update(self._input)
+
+    def _run(self, update: Callable[[], Tensor]) -> Tensor:
+        if self._device.type == "cuda" and self._config.learner.cuda_graph:
+            self._captured = self._captured or Captured(update, self.mutable_tensors())
+            update = self._captured
+        error = update()
+        self.updates += 1
+        if self.updates % self._config.learner.target_period_updates == 0:
+            self._sync_target()
+        return error
+
+    def _sync_target(self) -> None:
+        self.target.load_state_dict(self.online.state_dict())
+
+    def _importance_weights(self, probability: Tensor) -> Tensor:
+        """(N · P) ** −β over its largest value in the whole batch, so N cancels."""
+        smallest = probability.min()
+        if self._config.learner.count > 1:
+            distributed.all_reduce(smallest, distributed.ReduceOp.MIN)
+        return (smallest / probability) ** self._config.replay.importance_exponent
+
+    def _training_state(self) -> dict[str, Tensor]:
+        state = {f"target.{name}": tensor for name, tensor in self.target.state_dict().items()}
+        for name, parameter in self.online.named_parameters():
+            state |= {f"adam.{name}.{k}": v for k, v in self._optimizer.state[parameter].items()}
+        return state
+
+    def _report(self, updates: int) -> LearnerReport:
+        report = LearnerReport(*(self._sums / updates).tolist())
+        self._sums.zero_()
+        return report
+
+
+def _average_over_ranks(gradients: list[Tensor]) -> None:
+    flat = torch.cat([gradient.flatten() for gradient in gradients])
+    distributed.all_reduce(flat)
+    flat /= distributed.get_world_size()
+    for gradient, mean in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+        gradient.copy_(mean.view(gradient.shape))

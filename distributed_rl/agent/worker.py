@@ -1,0 +1,138 @@
+"""The worker: many environments, batched ε-greedy inference, and segments out."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from distributed_rl.agent.exploration import epsilon_greedy
+from distributed_rl.agent.inference import Inference
+from distributed_rl.agent.network import Weights, compute_dtype
+from distributed_rl.config.training import Config
+from distributed_rl.envs.batch import Tick
+from distributed_rl.envs.spec import Spec, open_batch
+from distributed_rl.replay.packing import pack
+from distributed_rl.replay.segments import Segments, SegmentWriter
+
+
+class Episode(NamedTuple):
+    game: str
+    score: float
+    """Raw, over all lives."""
+    steps: int
+    epsilon: float
+
+
+class WorkerReport(NamedTuple):
+    steps: int
+    episodes: list[Episode]
+    mean_epsilon: float
+    weights_version: int
+    inference_seconds: float
+
+
+class _Group:
+    """Environments that share one call of the network."""
+
+    def __init__(
+        self, config: Config, spec: Spec, games: Sequence[str], seeds: np.ndarray, threads: int
+    ) -> None:
+        self._games, self._protocol = games, config.env
+        self._clip = spec.atari if config.env.clip_rewards is None else config.env.clip_rewards
+        self._batches = []
+        for game, same in itertools.groupby(range(len(games)), games.__getitem__):
+            rows = list(same)
+            self._batches.append((rows, open_batch(game, config.env, spec, seeds[rows], threads)))
+        self.legal = np.array([batch.legal for rows, batch in self._batches for _ in rows])
+        self.writer = SegmentWriter(
+            spec, self.legal, config.segment_steps, config.learner.n_step, config.learner.gamma
+        )
+        self._score = np.zeros(len(games))
+        self._steps = np.full(len(games), -1)  # an episode's first frame is no step
+
+    def observe(self, epsilon: np.ndarray, episodes: list[Episode]) -> np.ndarray:
+        """Waits for the environments and returns their observations. Adds to `episodes`."""
+        ticks = [batch.recv() for _, batch in self._batches]
+        tick = Tick(*map(np.concatenate, zip(*ticks, strict=True))) if ticks[1:] else ticks[0]
+        last = tick.terminated | tick.truncated
+        self._score += tick.reward
+        self._steps += 1
+        for env in last.nonzero()[0]:
+            score, steps = float(self._score[env]), int(self._steps[env])
+            episodes.append(Episode(self._games[env], score, steps, float(epsilon[env])))
+            self._score[env], self._steps[env] = 0, -1
+        reward = np.sign(tick.reward) if self._clip else tick.reward
+        terminal = tick.terminated | (tick.life_lost & self._protocol.terminal_on_life_loss)
+        return self.writer.observe(tick.frame, reward, terminal, last)
+
+    def act(self, action: np.ndarray, q: np.ndarray) -> None:
+        for rows, batch in self._batches:
+            batch.send(action[rows[0] : rows[-1] + 1])
+        self.writer.act(action, q)
+
+
+class Worker:
+    def __init__(
+        self,
+        config: Config,
+        spec: Spec,
+        games: Sequence[str],
+        seed: np.random.SeedSequence,
+        device: torch.device,
+        threads: int = 1,
+        packed: bool = False,
+    ) -> None:
+        """One environment for each entry of `games`. With `packed`, pictures leave compressed."""
+        self._spec, self._packed = spec, packed
+        self._first_priority = config.replay.first_priority
+        self._rng = np.random.default_rng(seed)
+        dtype = compute_dtype(config, spec, device)
+        self._infer = Inference(config, spec, device, dtype, exploring=True)
+        self._version = -1
+        seeds = self._rng.choice(2**31 - 1, len(games), replace=False)
+        # With two groups, one steps while the other's actions are chosen. On a single core there
+        # is nothing to overlap, and one larger batch is faster.
+        overlap = spec.atari and len(games) > 1 and (threads > 1 or device.type == "cuda")
+        self._groups = [
+            (rows, _Group(config, spec, [games[row] for row in rows], seeds[rows], threads))
+            for rows in np.array_split(np.arange(len(games)), 2 if overlap else 1)
+        ]
+
+    def collect(
+        self, epsilon: np.ndarray, max_steps: int, version: int, weights: Weights | None
+    ) -> tuple[WorkerReport, Segments]:
+        """Plays one segment in each environment, with its own ε, after loading any new weights."""
+        if weights is not None:
+            self._infer.load(weights)
+            self._version = version
+        episodes: list[Episode] = []
+        inference_seconds = 0.0
+        while not self._groups[0][1].writer.full:
+            for rows, group in self._groups:
+                observation = group.observe(epsilon[rows], episodes)
+                started = time.perf_counter()
+                q = self._infer(observation, group.legal)
+                inference_seconds += time.perf_counter() - started
+                group.act(epsilon_greedy(q, group.legal, epsilon[rows], self._rng), q)
+        segments = self._cut(max_steps)
+        mean_epsilon = float(epsilon.mean())
+        report = WorkerReport(
+            segments.steps, episodes, mean_epsilon, self._version, inference_seconds
+        )
+        return report, segments
+
+    def _cut(self, max_steps: int) -> Segments:
+        cuts = [group.writer.cut() for _, group in self._groups]
+        segments = Segments(*map(np.concatenate, zip(*cuts, strict=True))) if cuts[1:] else cuts[0]
+        is_step = segments.priority != 0
+        is_step &= is_step.cumsum().reshape(is_step.shape) <= max_steps
+        first = segments.priority if self._first_priority == "worker" else np.float32(np.inf)
+        segments = segments._replace(priority=np.where(is_step, first, 0))
+        if not (used := is_step.any(1)).all():
+            segments = Segments(*(field[used] for field in segments))
+        if self._packed:
+            segments = segments._replace(frames=pack(segments.frames, self._spec))
+        return segments

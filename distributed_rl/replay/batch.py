@@ -1,0 +1,54 @@
+"""Sampled transitions, as tensors on a device or as arrays between processes."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from distributed_rl.envs.spec import Spec
+from distributed_rl.replay.packing import unpack
+
+
+class Batch(NamedTuple):
+    """Every field is [batch, ...]."""
+
+    observation: Any
+    action: Any
+    reward: Any
+    discount: Any
+    next_observation: Any
+    legal: Any
+    probability: Any
+    """The chance that one draw, over all shards, gives this transition."""
+    key: Any
+    """Names the transition to its shard, and is never used again for another."""
+
+    def to_numpy(self) -> "Batch":
+        return Batch(*(f.cpu().numpy() if torch.is_tensor(f) else f for f in self))
+
+    def to_torch(self, spec: Spec, device: torch.device) -> "Batch":
+        return Batch(*(as_tensor(unpack(field, spec), device) for field in self))
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        return Batch(*(field[rows] for field in self))
+
+
+def join(parts: Sequence[Batch]) -> Batch:
+    return Batch(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def split_draws(
+    count: int, masses: Sequence[float], rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many of `count` draws each shard gets, and its share: in proportion to its mass."""
+    shares = np.array(masses, float) / sum(masses)
+    return rng.multinomial(count, shares), shares
+
+
+def as_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without a copy on the CPU. Arrays from Ray are read-only, and we only read them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array).to(device)

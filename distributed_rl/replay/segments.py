@@ -1,0 +1,123 @@
+"""Cuts play into segments. All episode logic is here, so that sampling is a pure gather."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distributed_rl.envs.spec import Spec
+
+BLANK = -1
+"""In `Segments.stacks`, a frame from before the episode's start: all zeros."""
+MIN_PRIORITY = 1e-6
+"""Added to each TD error, so that every step can be drawn."""
+
+
+class Segments(NamedTuple):
+    """Runs of consecutive slots, one environment each, that need nothing outside themselves."""
+
+    frames: np.ndarray
+    """[segments, stack - 1 + slots + n_step, *frame_shape]; packed, [segments, ...] of bytes."""
+    stacks: np.ndarray
+    """[segments, slots, 2, stack]: the frames of the observation, and of the one n steps on."""
+    action: np.ndarray
+    reward: np.ndarray
+    """[segments, slots]: the discounted sum of up to n rewards."""
+    discount: np.ndarray
+    """[segments, slots]: the weight of the later observation's value; 0 at a true end."""
+    priority: np.ndarray
+    """[segments, slots]: 0 if the slot is no step (a reset), infinity for "the largest so far"."""
+    legal: np.ndarray
+    """[segments, actions]"""
+
+    @property
+    def steps(self) -> int:
+        return int(np.count_nonzero(self.priority))
+
+
+class SegmentWriter:
+    """The recent past of a batch of environments. Call `observe`, then `act`, for each tick."""
+
+    def __init__(
+        self, spec: Spec, legal: np.ndarray, slots: int, n_step: int, gamma: float
+    ) -> None:
+        self._legal, self._slots, self._n_step, self._gamma = legal, slots, n_step, gamma
+        self._before = spec.stack - 1
+        shape = (len(legal), self._before + slots + n_step)
+        self._frames = np.zeros((*shape, *spec.frame_shape), spec.dtype)
+        self._ticks = np.zeros(
+            shape,
+            [
+                ("age", np.int64),  # ticks since the episode's first frame
+                ("reward", np.float64),  # earned on the way to this frame
+                ("terminal", bool),  # nothing after this frame counts towards earlier steps
+                ("last", bool),  # the episode's last frame, where the action is ignored
+                ("action", np.int32),
+                ("q_taken", np.float32),
+                ("q_best", np.float32),
+            ],
+        )
+        self._now = self._before
+        self._next_age = np.zeros(len(legal), np.int64)
+
+    @property
+    def full(self) -> bool:
+        return self._now == self._ticks.shape[1]
+
+    def observe(
+        self, frame: np.ndarray, reward: np.ndarray, terminal: np.ndarray, last: np.ndarray
+    ) -> np.ndarray:
+        """Records a tick and returns the observations to act on, [envs, stack, *frame_shape]."""
+        age = self._next_age
+        self._next_age = np.where(last, 0, age + 1)
+        tick = self._ticks[:, self._now]
+        tick["age"], tick["reward"], tick["terminal"], tick["last"] = age, reward, terminal, last
+        self._frames[:, self._now] = frame
+        observation = self._frames[:, self._now - self._before : self._now + 1].copy()
+        observation[self._is_blank(age)] = 0
+        return observation
+
+    def act(self, action: np.ndarray, q: np.ndarray) -> None:
+        """Records the actions, [envs], and the Q-values that led to them, [envs, actions]."""
+        tick = self._ticks[:, self._now]
+        tick["action"], tick["q_best"] = action, q.max(1)
+        tick["q_taken"] = q[np.arange(len(q)), action]
+        self._now += 1
+
+    def cut(self) -> Segments:
+        """Once `full`: one segment for each environment, with TD errors as priorities."""
+        ticks, frames = self._ticks, self._frames
+        start = self._before + np.arange(self._slots)
+        first = ticks[:, start]
+        reward, discount = np.zeros(first.shape), np.ones(first.shape)
+        end = np.broadcast_to(start, first.shape)
+        going = ~first["last"]
+        for ahead in range(1, self._n_step + 1):
+            tick = ticks[:, start + ahead]
+            reward += np.where(going, discount * tick["reward"], 0)
+            discount *= np.where(going, self._gamma * ~tick["terminal"], 1)
+            end = np.where(going, start + ahead, end)
+            going &= ~(tick["terminal"] | tick["last"])
+
+        env = np.arange(len(ticks))[:, None]
+        error = reward + discount * ticks["q_best"][env, end] - first["q_taken"]
+        newest = np.stack([np.broadcast_to(start, end.shape), end], axis=-1)
+        stacks = newest[..., None] + np.arange(-self._before, 1)
+        stacks[self._is_blank(ticks["age"][env[..., None], newest])] = BLANK
+
+        self._now -= self._slots
+        self._frames, self._ticks = np.empty_like(frames), np.zeros_like(ticks)
+        self._frames[:, : self._now] = frames[:, self._slots :]
+        self._ticks[:, : self._now] = ticks[:, self._slots :]
+        return Segments(
+            frames,
+            stacks.astype(np.int16),
+            np.ascontiguousarray(first["action"]),
+            reward.astype(np.float32),
+            discount.astype(np.float32),
+            np.where(first["last"], 0, np.abs(error) + MIN_PRIORITY).astype(np.float32),
+            self._legal,
+        )
+
+    def _is_blank(self, age: np.ndarray) -> np.ndarray:
+        """Which places of a stack lie before the episode's start, [*age.shape, stack]."""
+        return np.arange(self._before, -1, -1) > age[..., None]

@@ -1,0 +1,172 @@
+"""A ring of segments, on any device."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distributed_rl.config.training import Config
+from distributed_rl.envs.spec import Spec
+from distributed_rl.replay.batch import Batch, as_tensor
+from distributed_rl.replay.packing import pack, unpack
+from distributed_rl.replay.priorities import UNIT, Priorities
+from distributed_rl.replay.segments import BLANK, MIN_PRIORITY, Segments
+
+_BYTES_OBJECT_OVERHEAD = 56  # a packed frame's header, its pointer and the allocator's share
+
+
+class ShardStatus(NamedTuple):
+    steps: int = 0
+    inserted_steps: int = 0
+    """Over the shard's life, evicted ones too."""
+    segments: int = 0
+    mass: float = 0.0
+    """The sum of priority ** exponent."""
+    age: float = 0.0
+    """The mean age of a draw, in slots written to this shard since."""
+    bytes: int = 0
+
+
+def frames_per_segment(config: Config, spec: Spec) -> int:
+    return spec.stack - 1 + config.segment_steps + config.learner.n_step
+
+
+def bytes_per_step(config: Config, spec: Spec, frame_bytes: float) -> float:
+    """A shard's memory for each step of capacity, if a stored frame takes `frame_bytes`."""
+    segment = frames_per_segment(config, spec) * frame_bytes + spec.actions + 24
+    return segment / config.segment_steps + 4 * spec.stack + 16
+
+
+class Shard:
+    """Holds `capacity` slots, rounded up to whole segments, and evicts the oldest segment first.
+
+    With `packed`, pictures stay compressed in host memory and in the batches drawn.
+    """
+
+    def __init__(
+        self, config: Config, spec: Spec, capacity: int, device: torch.device, packed: bool = False
+    ) -> None:
+        self._config, self._spec, self._device = config, spec, device
+        self._slots, self._width = config.segment_steps, frames_per_segment(config, spec)
+        self._length = math.ceil(capacity / self._slots)
+        shape = (self._length, self._slots)
+
+        # One frame more than the ring needs: the blank one, at the end.
+        self._blank = self._length * self._width
+        self._frames: np.ndarray | Tensor
+        if packed and spec.pixels:
+            self._frames = np.full(self._blank + 1, b"", object)
+            self._frames[-1:] = pack(np.zeros((1, *spec.frame_shape), spec.dtype), spec)
+        else:
+            dtype = getattr(torch, spec.dtype.name)
+            self._frames = torch.empty(
+                self._blank + 1, *spec.frame_shape, dtype=dtype, device=device
+            )
+            self._frames[-1] = 0
+        self._columns = {
+            "stacks": torch.zeros(*shape, 2, spec.stack, dtype=torch.int16, device=device),
+            "action": torch.zeros(shape, dtype=torch.int32, device=device),
+            "reward": torch.zeros(shape, device=device),
+            "discount": torch.zeros(shape, device=device),
+            "legal": torch.zeros(self._length, spec.actions, dtype=torch.bool, device=device),
+        }
+        # The how-manieth segment each one is. It tells a late priority from a current one.
+        self._serial = torch.zeros(self._length, dtype=torch.int64, device=device)
+        self.priorities = Priorities(*shape, config.replay.priority_exponent, device)
+        self._steps = np.zeros(self._length, np.int64)
+        self._written = self._inserted_steps = self._packed_bytes = 0
+
+    def add(self, segments: Segments) -> ShardStatus:
+        self._inserted_steps += segments.steps
+        segments = Segments(*(field[-self._length :] for field in segments))
+        serial = self._written + np.arange(len(segments.priority))
+        self._written += len(serial)
+        position = serial % self._length
+        self._steps[position] = np.count_nonzero(segments.priority, axis=1)
+        self._write_frames(self._frame_rows(position), segments.frames)
+        segment = as_tensor(position, self._device)
+        for name, column in self._columns.items():
+            column[segment] = as_tensor(getattr(segments, name), self._device)
+        self._serial[segment] = as_tensor(serial, self._device)
+        self.priorities.write(segment, as_tensor(segments.priority, self._device))
+        return self.status()
+
+    def sample(self, count: int, share: float = 1.0) -> Batch:
+        """Draws `count` transitions, as a shard that gets `share` of all draws."""
+        segment, slot, probability = self.priorities.draw(count)
+        stacks = self._columns["stacks"][segment, slot]
+        rows = torch.where(
+            stacks == BLANK, self._blank, segment[:, None, None] * self._width + stacks
+        )
+        return Batch(
+            observation=self._read_frames(rows[:, 0]),
+            action=self._columns["action"][segment, slot].long(),
+            reward=self._columns["reward"][segment, slot],
+            discount=self._columns["discount"][segment, slot],
+            next_observation=self._read_frames(rows[:, 1]),
+            legal=self._columns["legal"][segment],
+            probability=probability * share,
+            key=self._serial[segment] * self._slots + slot,
+        )
+
+    def set_errors(self, key: Tensor, error: Tensor) -> None:
+        """New priorities for transitions that are still here. It does not wait for the device."""
+        if self.priorities.exponent:
+            segment = key // self._slots % self._length
+            self.priorities.update(segment, key % self._slots, error.abs() + MIN_PRIORITY)
+
+    def set_late_errors(self, errors: tuple[np.ndarray, np.ndarray]) -> ShardStatus:
+        """Like `set_errors`, but drops those whose transition has been evicted since."""
+        key, error = errors
+        current = key // self._slots >= self._written - self._length
+        if current.any():
+            self.set_errors(*(as_tensor(part[current], self._device) for part in (key, error)))
+        return self.status()
+
+    def export(self, start: int, count: int) -> Segments:
+        """Up to `count` segments, packed, from the `start`-th oldest on."""
+        serial = np.arange(max(0, self._written - self._length), self._written)
+        position = serial[start : start + count] % self._length
+        segment = as_tensor(position, self._device)
+        frames = self._read_frames(as_tensor(self._frame_rows(position), self._device))
+        return Segments(
+            frames=pack(frames.cpu().numpy() if isinstance(frames, Tensor) else frames, self._spec),
+            priority=self.priorities.read(segment).cpu().numpy(),
+            **{name: column[segment].cpu().numpy() for name, column in self._columns.items()},
+        )
+
+    def status(self) -> ShardStatus:
+        mass = self.priorities.segment_mass.double()
+        total = float(mass.sum())
+        mean_serial = float(mass @ self._serial.double()) / (total or 1)
+        segments = min(self._written, self._length)
+        is_packed = isinstance(self._frames, np.ndarray)
+        frame_bytes = _BYTES_OBJECT_OVERHEAD if is_packed else self._spec.frame_bytes
+        per_step = bytes_per_step(self._config, self._spec, frame_bytes)
+        return ShardStatus(
+            steps=int(self._steps.sum()),
+            inserted_steps=self._inserted_steps,
+            segments=segments,
+            mass=total / UNIT,
+            age=(self._written - mean_serial) * self._slots,
+            bytes=round(segments * self._slots * per_step) + self._packed_bytes,
+        )
+
+    def _frame_rows(self, position: np.ndarray) -> np.ndarray:
+        return position[:, None] * self._width + np.arange(self._width)
+
+    def _write_frames(self, rows: np.ndarray, frames: np.ndarray) -> None:
+        if isinstance(self._frames, Tensor):
+            source = as_tensor(unpack(frames, self._spec), self._device).flatten(0, 1)
+            self._frames.index_copy_(0, as_tensor(rows.ravel(), self._device), source)
+        else:
+            self._packed_bytes -= sum(map(len, self._frames[rows].flat))
+            self._frames[rows] = pack(frames, self._spec)
+            self._packed_bytes += sum(map(len, self._frames[rows].flat))
+
+    def _read_frames(self, rows: Tensor) -> np.ndarray | Tensor:
+        if isinstance(self._frames, Tensor):
+            return self._frames.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return self._frames[rows.numpy()]
