@@ -1,0 +1,1 @@
+"""Tabular and linear reinforcement learning, measured against exact answers."""

@@ -1,0 +1,128 @@
+"""Opens an environment, and reads its observations as coordinates."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from distributed_rl import games
+from distributed_rl.baselines import problems  # noqa: F401  (registers them)
+from distributed_rl.baselines.settings import MAX_EPISODE_STEPS, BaselineConfig
+from distributed_rl.config.env import EnvConfig
+from distributed_rl.envs import gym
+from distributed_rl.errors import InputError
+
+DEFAULT_EPISODE_STEPS = 1000
+MAX_STATES = 1_000_000
+Coordinates = tuple[float, ...]
+
+
+def open_env(config: BaselineConfig) -> gymnasium.Env:
+    """The environment, under a time limit. An Atari game shows its RAM, under DQN's protocol."""
+    games.check(config.env)
+    name, options = config.env, config.env_options
+    default_steps = DEFAULT_EPISODE_STEPS
+    if games.is_atari(name):
+        protocol = EnvConfig()
+        default_steps = protocol.max_frames // protocol.frame_skip
+        options = {
+            "game": name,
+            "obs_type": "ram",
+            "frameskip": protocol.frame_skip,
+            "repeat_action_probability": protocol.sticky_actions,
+            "max_num_frames_per_episode": protocol.max_frames,
+        } | options
+        name = "ale_py:ALE/Pong-v5"  # any id will do, since `game` picks the ROM
+        from distributed_rl.envs import atari  # noqa: F401  (quiets the emulator)
+    try:
+        return gym.make(name, default_steps, max_episode_steps=config.max_episode_steps, **options)
+    except InputError:
+        raise
+    except Exception as error:
+        if not config.env_options:
+            raise
+        raise InputError(f"{config.env} refused {config.env_kwargs}: {error!r:.200}") from error
+
+
+def wrappers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+
+
+def time_limit(env: gymnasium.Env) -> int:
+    limits = [each for each in wrappers(env) if isinstance(each, gymnasium.wrappers.TimeLimit)]
+    return int(min([MAX_EPISODE_STEPS, *(limit._max_episode_steps for limit in limits)]))
+
+
+def random_play(env: Any, steps: int) -> Iterator[tuple[Any, int, float, Any, bool]]:
+    """(observation, action, reward, next observation, terminated), the same each time."""
+    over, first = False, int(env.action_space.start)
+    observation, _ = env.reset(seed=0)
+    for action in np.random.default_rng(0).integers(env.action_space.n, size=steps).tolist():
+        if over:
+            observation, _ = env.reset()
+        following, reward, terminated, truncated, _ = env.step(first + action)
+        yield observation, action, reward, following, terminated
+        observation, over = following, terminated or truncated
+
+
+class _Axes(NamedTuple):
+    low: list[float]
+    high: list[float]
+    whole: bool
+    read: Callable[[Any], Coordinates]
+
+
+def _axes(space: Any) -> _Axes:
+    def flat(values: Any) -> Any:
+        return tuple(np.asarray(values).ravel().tolist())
+
+    if isinstance(space, spaces.Discrete):
+        return _Axes([space.start], [space.start + space.n - 1], True, lambda value: (int(value),))
+    if isinstance(space, spaces.MultiDiscrete):
+        return _Axes(flat(space.start), flat(space.start + space.nvec - 1), True, flat)
+    if isinstance(space, spaces.MultiBinary):
+        return _Axes([0] * math.prod(space.shape), [1] * math.prod(space.shape), True, flat)
+    if isinstance(space, spaces.Box):
+        return _Axes(flat(space.low), flat(space.high), space.low.dtype.kind != "f", flat)
+    if not isinstance(space, spaces.Tuple | spaces.Dict):
+        raise InputError(f"observations of {space} are not numbers of a fixed size")
+    keys = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+    parts = {key: _axes(space[key]) for key in keys}
+    return _Axes(
+        [low for part in parts.values() for low in part.low],
+        [high for part in parts.values() for high in part.high],
+        all(part.whole for part in parts.values()),
+        lambda value: tuple(chain(*[part.read(value[key]) for key, part in parts.items()])),
+    )
+
+
+class Observations:
+    """The range of each coordinate and, where there are few enough, a number for each point."""
+
+    def __init__(self, space: gymnasium.Space) -> None:
+        low, high, self.whole, self.read = _axes(space)
+        self.low, self.high = np.array(low, float), np.array(high, float)
+        self.shape: tuple[int, ...] = ()  # stays empty unless they can be numbered
+        if self.whole and np.log(self.high - self.low + 1).sum() <= np.log(MAX_STATES + 0.5):
+            self.shape = tuple((self.high - self.low + 1).astype(int).tolist())
+        self._numbers: dict[Coordinates, int] = {}
+
+    def points(self) -> np.ndarray:
+        """[count, dimensions], in the order of their numbers."""
+        return np.indices(self.shape).reshape(len(self.shape), -1).T + self.low
+
+    def number(self, observation: Any) -> int:
+        point = self.read(observation)
+        if (known := self._numbers.get(point)) is not None:
+            return known
+        try:
+            place = np.ravel_multi_index(tuple((point - self.low).astype(int)), self.shape)
+        except ValueError:
+            raise InputError(f"the observation {point} is outside observation_space") from None
+        return self._numbers.setdefault(point, int(place))

@@ -1,0 +1,111 @@
+"""`baseline()`: from settings to a finished run folder."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from distributed_rl.baselines import results
+from distributed_rl.baselines.experiment import Experiment
+from distributed_rl.baselines.results import Result
+from distributed_rl.baselines.settings import BaselineConfig, resolve
+from distributed_rl.baselines.tasks import run_jobs
+from distributed_rl.baselines.trial import Outcome
+from distributed_rl.config import loading
+from distributed_rl.errors import InputError
+from distributed_rl.runs import files
+from distributed_rl.runs.folder import RunFolder
+
+# Settings that decide where a run happens and what is kept of it, but none of its figures.
+_INCIDENTAL = {"run_dir", "pictures", "ray", "address", "wandb"}
+
+logger = logging.getLogger(__name__)
+
+
+def baseline(*sources: loading.Source, **settings: Any) -> Result:
+    """Does what `drl baseline` does, and returns the document that its `--json` prints.
+
+    `sources` are algorithms, lessons, YAML files or dictionaries; `settings` apply last:
+    `baseline("sarsa", "q_learning", env="CliffWalking-v1", alpha=[0.1, 0.5])`.
+    """
+    if isinstance(settings.get("env_kwargs"), Mapping):
+        settings["env_kwargs"] = json.dumps(settings["env_kwargs"])
+    config = resolve([*sources, settings])
+    experiment = Experiment(config)
+    logger.info("%s", _describe(experiment))
+    folder = RunFolder(config.run_dir) if config.run_dir else RunFolder.fresh(config.env)
+    with folder.lock():
+        _refuse_another_run(folder, config)
+        figures, rows = measure(experiment)
+        document = {
+            "env": config.env,
+            "run_dir": os.fspath(folder.path),
+            "dynamics": "live" if experiment.live else "table",
+            "features": experiment.features.kind,
+            "max_episode_steps": experiment.time_limit,
+            "states": experiment.points[experiment.shown].tolist(),
+            "algorithms": figures,
+        }
+        folder.write_config(config)
+        files.write_text(folder.path / "results.json", json.dumps(document))
+        files.write_text(folder.metrics_file, "".join(json.dumps(row) + "\n" for row in rows))
+        if config.pictures:
+            from distributed_rl.baselines import pictures  # matplotlib is slow to import
+
+            pictures.draw(folder.path / "pictures", experiment, figures, rows)
+    return document
+
+
+def measure(experiment: Experiment) -> tuple[Result, list[Result]]:
+    """Each variant's figures, and the rows of all their curves."""
+    variants = experiment.variants
+    planners = [variant for variant in variants if variant.algorithm.method == "plan"]
+    figures = {variant.label: results.plan(experiment, variant) for variant in planners}
+    # Seed by seed, so that every batch holds a like mix of quick and slow algorithms.
+    jobs = [
+        (variant, seed)
+        for seed in range(experiment.config.seeds)
+        for variant in variants
+        if variant.algorithm.samples or (variant.algorithm.method == "sweep" and seed == 0)
+    ]
+    outcomes: dict[Any, list[Outcome]] = {variant: [] for variant, _ in jobs}
+    console = Console(stderr=True)
+    quiet = not console.is_terminal
+    running = run_jobs(experiment, jobs)
+    progress = track(running, "runs", len(jobs), console=console, transient=True, disable=quiet)
+    for (variant, _), outcome in zip(jobs, progress, strict=True):
+        outcomes[variant].append(outcome)
+    rows = []
+    for variant, each in outcomes.items():
+        figures[variant.label] = results.summarise(experiment, variant, each)
+        rows += results.history(variant.label, each)
+    return {variant.label: figures[variant.label] for variant in variants}, rows
+
+
+def _describe(experiment: Experiment) -> str:
+    features = experiment.features
+    dynamics = "calling its step()" if experiment.live else "drawing from its transition table"
+    reason = f", since {experiment.obstacle}" if experiment.obstacle else ""
+    span = ""
+    if features.kind in ("aggregation", "tiles", "fourier"):
+        span = f" from {features.low.round(3).tolist()} to {features.high.round(3).tolist()}"
+    return (
+        f"{experiment.config.env}: {features.count:,} features ({features.kind}){span}, "
+        f"time limit {experiment.time_limit:,}, {dynamics}{reason}"
+    )
+
+
+def _refuse_another_run(folder: RunFolder, config: BaselineConfig) -> None:
+    """The same settings give the same results, so only they may write over a run."""
+    if not folder.holds_run():
+        return
+    try:
+        old = loading.load(BaselineConfig, [folder.config_file]).model_dump(exclude=_INCIDENTAL)
+    except InputError:
+        old = None
+    if old != config.model_dump(exclude=_INCIDENTAL):
+        raise InputError(f"{folder.path} holds a run with other settings; choose another run_dir")

@@ -1,0 +1,85 @@
+"""`drl baseline`"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+from distributed_rl.baselines.algorithms import ALGORITHMS
+from distributed_rl.baselines.settings import BaselineConfig, lessons, resolve
+from distributed_rl.cli import flags
+from distributed_rl.config.loading import to_yaml
+
+COLUMNS = {
+    "online_return": "online return",
+    "greedy_return": "greedy return",
+    "optimal_return": "optimum",
+    "value_error": "value error",
+}
+NOTABLE_CUT_OFF = 0.005
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources",
+        nargs="*",
+        metavar="NAME",
+        help=f"algorithms ({', '.join(ALGORITHMS)}), lessons ({', '.join(lessons())}) or files",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.add_argument("--print_config", action="store_true", help="print the settings and stop")
+    flags.add_settings(parser, BaselineConfig)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = resolve([*arguments.sources, flags.given_settings(arguments, BaselineConfig)])
+    if arguments.print_config:
+        print(to_yaml(config), end="")
+        return
+    from distributed_rl.baselines.run import baseline
+
+    document = baseline(config)
+    if arguments.json:
+        print(json.dumps(document))
+    else:
+        _print_table(document)
+
+
+def _print_table(document: dict[str, Any]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    results = document["algorithms"]
+    keys = [key for key in COLUMNS if any(each[key] is not None for each in results.values())]
+    headers = [Column(COLUMNS[key], justify="right") for key in keys]
+    table = Table(Column("algorithm", overflow="fold"), *headers, box=box.SIMPLE_HEAD)
+    notes = []
+    for label, result in results.items():
+        table.add_row(label, *(_cell(result, key) for key in keys))
+        notes += _notes(label, result)
+    Console(markup=False, emoji=False, highlight=False).print(table)
+    print(*notes, f"± is a 95% interval over seeds. Results: {document['run_dir']}", sep="\n")
+
+
+def _notes(label: str, result: dict[str, Any]) -> Iterator[str]:
+    if diverged := result["diverged_seeds"]:
+        yield f"{label} diverged in {diverged} of {result['seeds']} runs."
+    for play in ("online", "greedy"):
+        if (share := result.get(f"{play}_cut_off") or 0) >= NOTABLE_CUT_OFF:
+            note = f"{label}: the time limit cut off {share:.0%} of {play} episodes"
+            if play == "greedy" and result.get("seeds", 1) > 1:
+                note += (
+                    f"; the median seed scores {median(result['per_seed']['greedy_return']):.5g}"
+                )
+            yield f"{note}."
+
+
+def _cell(result: dict[str, Any], key: str) -> str:
+    if result[key] is None:
+        return "diverged" if result["diverged_seeds"] and key != "optimal_return" else "–"
+    ends = result.get(f"{key}_interval")
+    return f"{result[key]:.5g}" + (
+        f" ± {float(f'{(ends[1] - ends[0]) / 2:.2g}'):g}" if ends else ""
+    )
