@@ -65,6 +65,6 @@ def _run(name: str, argv: list[str]) -> int:
     command.configure(parser)
     arguments, extra = parser.parse_known_intermixed_args(argv)
     if extra:
-        flags = re.findall(r"--([\w.]+)", parser.format_usage())
+        flags = re.findall(r"--([\w.]+)", parser.format_help())
         raise unknown("setting", extra[0].lstrip("-").partition("=")[0], flags)
     return command.run(arguments) or 0

@@ -1,0 +1,48 @@
+"""`drl train`"""
+
+import argparse
+import dataclasses
+import json
+import signal
+
+from distributed_rl import games
+from distributed_rl.cli.flags import add_settings, given_settings
+from distributed_rl.config import loading
+from distributed_rl.config.training import Config
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    presets = ", ".join(sorted(file.stem for file in loading.PRESETS.glob("*.yaml")))
+    parser.usage = "drl train [PRESET_OR_FILE ...] [--setting=value ...]"
+    parser.add_argument(
+        "sources",
+        nargs="*",
+        metavar="PRESET_OR_FILE",
+        help=f"Applied left to right, before the flags. Presets: {presets}.",
+    )
+    parser.add_argument("--print_config", action="store_true", help="Print the settings and exit.")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    add_settings(parser, Config)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from distributed_rl.runs.settings import resolve
+
+    config = resolve([*arguments.sources, given_settings(arguments, Config)])
+    for game in config.games + config.held_out:
+        games.check(game)
+    if arguments.print_config:
+        print(loading.to_yaml(config), end="")
+        return 0
+
+    from distributed_rl.cli.progress import progress
+    from distributed_rl.training.run import train
+
+    with progress(config) as show:
+        result = train(config, on_row=show)
+    if arguments.json:
+        print(json.dumps(dataclasses.asdict(result), default=str))
+    else:
+        print(f"Stopped by {result.stopped_by} at step {result.steps:,}.")
+        print(f"Checkpoint: {result.checkpoint or 'none'}")
+    return 128 + signal.Signals[result.stopped_by] if result.stopped_by.startswith("SIG") else 0

@@ -1,0 +1,142 @@
+"""The Ray actors: thin hosts around the plain worker, shard and learner."""
+
+import datetime
+import socket
+import time
+from typing import Any
+
+import gymnasium
+import numpy as np
+import ray
+import torch
+
+from distributed_rl.agent import learner, worker
+from distributed_rl.agent.network import Weights
+from distributed_rl.config.training import Config
+from distributed_rl.envs.spec import Spec
+from distributed_rl.replay import shard
+from distributed_rl.replay.batch import Batch
+from distributed_rl.replay.segments import Segments
+from distributed_rl.training.layout import Layout, WorkerPlan
+
+
+class Host:
+    """Its constructor does nothing, so that an answer to any call means "placed"."""
+
+    def call(self, method: str, *arguments: Any) -> tuple[float, Any]:
+        """The seconds that the method took, and its result."""
+        started = time.perf_counter()
+        result = getattr(self, method)(*arguments)
+        return time.perf_counter() - started, result
+
+    @ray.method(num_returns=2)
+    def call_with_payload(self, method: str, *arguments: Any) -> tuple[tuple[float, Any], Any]:
+        """For a method with two results. The second is large, and the driver only passes it on."""
+        seconds, (result, payload) = self.call(method, *arguments)
+        return (seconds, result), payload
+
+    def locate(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+
+class Worker(Host):
+    def build(
+        self,
+        config: Config,
+        spec: Spec,
+        plan: WorkerPlan,
+        seed: np.random.SeedSequence,
+        packed: bool,
+        registrations: dict[str, Any],
+    ) -> None:
+        gymnasium.registry.update(registrations)
+        device = _prepare(seed, plan.cuda)
+        self._worker = worker.Worker(config, spec, plan.games, seed, device, plan.threads, packed)
+
+    def collect(self, *arguments: Any) -> tuple[worker.WorkerReport, Segments]:
+        return self._worker.collect(*arguments)
+
+
+class _ShardHost(Host):
+    _shard: shard.Shard
+
+    def add(self, segments: Segments) -> shard.ShardStatus:
+        return self._shard.add(segments)
+
+    def export(self, start: int, count: int) -> Segments:
+        return self._shard.export(start, count)
+
+
+class Shard(_ShardHost):
+    def build(
+        self, config: Config, spec: Spec, capacity: int, seed: np.random.SeedSequence
+    ) -> None:
+        self._shard = shard.Shard(config, spec, capacity, _prepare(seed, cuda=False), packed=True)
+
+    def sample(self, count: int, share: float) -> tuple[None, Batch]:
+        return None, self._shard.sample(count, share).to_numpy()
+
+    def set_errors(self, errors: list[tuple], part: int) -> shard.ShardStatus:
+        return self._shard.set_late_errors(errors[part])
+
+
+class Learner(_ShardHost):
+    def listen(self) -> tuple[str, int]:
+        """On rank 0: where the ranks meet. Left to itself, torch listens on every interface."""
+        host = ray.util.get_node_ip_address()
+        server = socket.create_server((host, 0))
+        port = server.getsockname()[1]
+        self._store = torch.distributed.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+        )
+        return host, port
+
+    def build(
+        self,
+        config: Config,
+        spec: Spec,
+        layout: Layout,
+        seed: np.random.SeedSequence,
+        rank: int,
+        meeting_point: tuple[str, int] | None,
+        updates: int,
+        state: tuple[Weights, Weights | None] | None,
+    ) -> None:
+        device = _prepare(seed, layout.cuda)
+        if meeting_point:
+            torch.distributed.init_process_group(
+                "nccl" if layout.cuda else "gloo",
+                store=torch.distributed.TCPStore(*meeting_point),
+                rank=rank,
+                world_size=config.learner.count,
+                timeout=datetime.timedelta(seconds=config.cluster.call_timeout_seconds),
+            )
+        self._learner = learner.Learner(config, spec, device)
+        self._learner.updates = updates
+        if not layout.shard_actors:
+            self._shard = shard.Shard(config, spec, layout.shard_capacity, device)
+            self._learner.shard = self._shard
+        if state is not None:
+            self._learner.load(*state)
+
+    def train(self, threads: int, updates: int) -> learner.LearnerReport:
+        torch.set_num_threads(threads)
+        return self._learner.train(updates)
+
+    def train_on(self, threads: int, *parts: Batch) -> tuple[learner.LearnerReport, list[tuple]]:
+        torch.set_num_threads(threads)
+        return self._learner.train_on(parts)
+
+    def weights(self) -> tuple[int, Weights]:
+        return self._learner.updates, self._learner.weights()
+
+    def state(self) -> tuple[int, tuple[Weights, Weights]]:
+        return self._learner.updates, self._learner.state()
+
+
+def _prepare(seed: np.random.SeedSequence, cuda: bool) -> torch.device:
+    torch.manual_seed(int(seed.generate_state(1)[0]))
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Adam's averages for idle units decay into slow denormals
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda" if cuda else "cpu")

@@ -1,0 +1,163 @@
+"""The driver's loop: hands out work, logs, checkpoints, and decides when the run is over."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+import ray
+
+from distributed_rl.agent.learner import LearnerReport
+from distributed_rl.envs.spec import Spec
+from distributed_rl.errors import InputError, RunError
+from distributed_rl.runs import checkpoint, saved_replay
+from distributed_rl.training.capacity import Capacity
+from distributed_rl.training.fleet import Fleet
+from distributed_rl.training.layout import Layout
+from distributed_rl.training.learners import Learners
+from distributed_rl.training.metrics import RECENT_EPISODES, Metrics
+from distributed_rl.training.outputs import Outputs
+from distributed_rl.training.pace import Pace
+from distributed_rl.training.resume import Start
+from distributed_rl.training.saving import Saver
+from distributed_rl.training.shards import Shards
+from distributed_rl.training.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+
+class Coordinator:
+    def __init__(
+        self, start: Start, spec: Spec, layout: Layout, fleet: Fleet, outputs: Outputs
+    ) -> None:
+        self._config, self._counters = config, counters = start.config, start.counters
+        self._run, self._fleet, self._outputs = start.folder.path, fleet, outputs
+        self._metrics = Metrics(config, spec, counters)
+        self._saver = Saver(start, spec, fleet, outputs.saved)
+        self._pace = Pace(config, counters)
+        self._shards = Shards(config, spec, layout, fleet, self._pace)
+        parts = (config, spec, layout, fleet, self._pace, self._shards)
+        self._learners = Learners(*parts, self._saver.saved_state, self._learner_reported)
+        self._workers = Workers(*parts, self._learners, self._metrics.worker_reported)
+        self._capacity = Capacity(config, spec, layout, fleet, self._workers, self._learners)
+
+    def run(self, began: float, interrupted: Callable[[], str | None]) -> str:
+        """Trains until there is a reason to stop, saves, and returns the reason.
+
+        `began` is when this invocation started, on the monotonic clock.
+        """
+        self._clock_zero = began - self._counters.seconds
+        deadline = began + 60 * (self._config.max_minutes or math.inf)
+
+        def outside_reason() -> str | None:
+            return interrupted() or ("max_minutes" if time.monotonic() >= deadline else None)
+
+        try:
+            while not (self._shards.complete and self._learners.ready):
+                if reason := interrupted():
+                    return reason
+                self._capacity.check()
+                self._poll()
+            self._load_replay()
+            while not (reason := outside_reason() or self._finished()):
+                self._check_capacity()
+                self._dispatch()
+                self._poll()
+            self._stop()
+            return reason
+        finally:
+            self._saver.close()
+
+    def _poll(self) -> None:
+        self._fleet.poll()
+        self._counters.seconds = time.monotonic() - self._clock_zero
+        self._saver.poll()
+
+    def _dispatch(self) -> None:
+        config, now = self._config, time.monotonic()
+        self._workers.dispatch()
+        self._learners.publish()
+        self._learners.dispatch(self._workers.busy_threads)
+        # The last row waits for the last updates, so that no step has two rows.
+        is_last = self._counters.steps >= config.total_steps
+        if now - self._metrics.since >= config.log_period_seconds and not is_last:
+            self._log()
+        is_time = now - self._saver.saved_at >= 60 * config.checkpoint.period_minutes
+        if (is_time or self._outputs.wants_checkpoint(self._counters.steps)) and not is_last:
+            self._save()
+
+    def _finished(self) -> str | None:
+        config, pace, recent = self._config, self._pace, self._counters.recent_returns
+        if self._counters.steps >= config.total_steps:
+            owing = self._shards.warm and pace.updates_allowed() > 0
+            return None if owing or pace.claimed_updates or pace.travelling_steps else "total_steps"
+        if config.stop_at_return is not None and len(recent) == RECENT_EPISODES:
+            return "stop_at_return" if np.mean(recent) >= config.stop_at_return else None
+        return None
+
+    def _check_capacity(self) -> None:
+        try:
+            self._capacity.check()
+        except (InputError, RunError):
+            if self._learners.ready:
+                self._stop()
+            raise
+
+    def _stop(self) -> None:
+        """Lets what is under way land, then saves a checkpoint and replay that agree."""
+        self._workers.abandon()
+        deadline = time.monotonic() + 2 * self._config.cluster.call_timeout_seconds
+        while self._pace.travelling_steps or self._learners.training or self._has_unsaved_work():
+            if time.monotonic() > deadline:
+                raise RunError("the learner did not answer for a last checkpoint")
+            if not (self._pace.travelling_steps or self._learners.training):
+                self._save()
+            self._poll()
+        self._saver.poll(wait=True)
+        self._outputs.finish_evaluation()
+        self._log()
+        if self._config.checkpoint.save_replay and self._counters.steps:
+            path = saved_replay.path_for(self._run, self._counters.steps)
+            saved_replay.write(path, self._shards.export())
+
+    def _has_unsaved_work(self) -> bool:
+        return self._saver.saved_progress != (self._counters.steps, self._counters.updates)
+
+    def _save(self) -> None:
+        if self._learners.ready and not self._saver.busy and self._has_unsaved_work():
+            self._saver.save(self._learners.ranks[0])
+
+    def _log(self) -> None:
+        if self._metrics.has_news:
+            shards, workers = self._shards.status.values(), len(self._workers.versions)
+            self._outputs.log(self._metrics.row(shards, workers, self._fleet.busy_seconds))
+
+    def _learner_reported(self, report: LearnerReport, updates: int) -> None:
+        if not np.isfinite(report).all():
+            raise RunError(f"the loss is not finite ({report.loss}) at step {self._counters.steps}")
+        self._metrics.learner_reported(report, updates)
+
+    def _load_replay(self) -> None:
+        if not self._counters.steps:
+            return
+        path = saved_replay.path_for(self._run, self._counters.steps)
+        try:
+            for piece in saved_replay.read(path) if path.exists() else ():
+                self._shards.add(ray.put(piece), piece.steps, is_new=False)
+                while self._pace.travelling_steps > 4 * piece.steps:
+                    self._poll()
+        except checkpoint.DamagedError as error:
+            logger.warning("%s", error)
+        while self._pace.travelling_steps:
+            self._poll()
+        if self._shards.warm:
+            steps = sum(status.steps for status in self._shards.status.values())
+            logger.info("Loaded %s steps of saved replay.", f"{steps:,}")
+        else:
+            self._counters.owed_steps = 0
+            logger.info(
+                "%s replay was saved with this checkpoint: refilling with the current policy, "
+                "to replay.min_steps, before any update.",
+                "Too little" if path.exists() else "No",
+            )

@@ -1,0 +1,119 @@
+"""Turns the actors' reports into rows of metrics. docs/tracking.md explains each one."""
+
+import collections
+import time
+from collections.abc import Collection
+
+import numpy as np
+
+from distributed_rl.agent.learner import LearnerReport
+from distributed_rl.agent.worker import WorkerReport
+from distributed_rl.config.training import Config
+from distributed_rl.envs.spec import Spec
+from distributed_rl.replay.shard import ShardStatus
+from distributed_rl.runs.checkpoint import Counters
+from distributed_rl.runs.folder import Row
+
+RECENT_EPISODES = 50
+LADDER_BANDS = 8
+
+
+class Metrics:
+    """Each row covers the time since the row before it."""
+
+    def __init__(self, config: Config, spec: Spec, counters: Counters) -> None:
+        self._config, self._counters = config, counters
+        self._frames_per_step = config.env.frame_skip if spec.atari else 1
+        ladder = config.exploration
+        self._bands = ladder.ladder_base ** np.linspace(1, 1 + ladder.ladder_exponent, LADDER_BANDS)
+        self._sums: dict[str, float] = collections.defaultdict(float)
+        self._counts: dict[str, float] = collections.defaultdict(float)
+        self._inference_seconds = 0.0
+        self._steps, self._updates = counters.steps, counters.updates
+        self.since = time.monotonic()
+
+    @property
+    def has_news(self) -> bool:
+        return self._counters.steps > self._steps
+
+    def worker_reported(self, report: WorkerReport) -> None:
+        counters = self._counters
+        self._inference_seconds += report.inference_seconds
+        self._mean("charts/epsilon", report.mean_epsilon)
+        self._mean("workers/policy_lag_updates", counters.updates - report.weights_version)
+        for episode in report.episodes:
+            self._mean("charts/episodic_return", episode.score)
+            self._mean("charts/episodic_length", episode.steps)
+            self._mean(f"returns/{episode.game}", episode.score)
+            if self._config.exploration.kind == "ladder":
+                band = self._bands[np.abs(self._bands - episode.epsilon).argmin()]
+                self._mean(f"returns_by_epsilon/{band:.2g}", episode.score)
+        counters.episodes += len(report.episodes)
+        counters.recent_returns += [episode.score for episode in report.episodes]
+        del counters.recent_returns[:-RECENT_EPISODES]
+
+    def learner_reported(self, report: LearnerReport, updates: int) -> None:
+        self._mean("losses/td_loss", report.loss, updates)
+        self._mean("losses/q_values", report.q, updates)
+        self._mean("losses/grad_norm", report.grad_norm, updates)
+
+    def row(
+        self, shards: Collection[ShardStatus], workers: int, busy: dict[tuple[str, str], float]
+    ) -> Row:
+        """Takes and clears what has been reported, and `busy`: seconds by actor and method."""
+        counters, now = self._counters, time.monotonic()
+        seconds = max(now - self.since, 1e-9)
+        steps, updates = counters.steps - self._steps, counters.updates - self._updates
+        row: Row = {
+            "global_step": counters.steps,
+            "frames": counters.steps * self._frames_per_step,
+            "updates": counters.updates,
+            "episodes": counters.episodes,
+            "wall_time": round(counters.seconds, 3),
+            "charts/SPS": steps / seconds,
+            "charts/updates_per_second": updates / seconds,
+            **{key: total / self._counts[key] for key, total in self._sums.items()},
+            **_replay_metrics(shards),
+            "replay/samples_per_step": updates * self._config.learner.batch_size / max(steps, 1),
+            "workers/count": workers,
+            **self._time_metrics(busy, seconds, workers, len(shards)),
+            **{
+                f"restarts/{k}": counters.restarts.get(k, 0) for k in ("worker", "shard", "learner")
+            },
+        }
+        if counters.recent_returns:
+            row["charts/recent_return"] = float(np.mean(counters.recent_returns))
+        self._steps, self._updates, self.since = counters.steps, counters.updates, now
+        self._inference_seconds = 0.0
+        for sums in self._sums, self._counts, busy:
+            sums.clear()
+        return {k: float(f"{v:.7g}") if isinstance(v, float) else v for k, v in row.items()}
+
+    def _time_metrics(
+        self, busy: dict[tuple[str, str], float], seconds: float, workers: int, shards: int
+    ) -> Row:
+        """The share of the time that the average actor of each kind was at work."""
+
+        def spent(*methods: str) -> float:
+            return sum(value for (_, method), value in busy.items() if method in methods) / seconds
+
+        return {
+            "time/workers": spent("collect") / max(workers, 1),
+            "time/inference": self._inference_seconds / seconds / max(workers, 1),
+            "time/replay": spent("add", "sample", "set_errors") / max(shards, 1),
+            "time/learner": spent("train", "train_on") / self._config.learner.count,
+        }
+
+    def _mean(self, key: str, value: float, weight: float = 1) -> None:
+        self._sums[key] += value * weight
+        self._counts[key] += weight
+
+
+def _replay_metrics(shards: Collection[ShardStatus]) -> Row:
+    steps, mass = sum(s.steps for s in shards), sum(s.mass for s in shards)
+    return {
+        "replay/size": steps,
+        "replay/bytes": sum(s.bytes for s in shards),
+        "replay/mean_priority": mass / max(steps, 1),
+        "replay/age_steps": len(shards) * sum(s.age * s.mass for s in shards) / (mass or 1),
+    }

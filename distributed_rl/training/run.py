@@ -1,0 +1,132 @@
+"""`train`: checks the input, opens the run folder, starts Ray, and runs the coordinator."""
+
+import contextlib
+import dataclasses
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from distributed_rl import games, ray_session
+from distributed_rl.config.loading import Source
+from distributed_rl.envs.spec import Spec, describe
+from distributed_rl.errors import RunError
+from distributed_rl.runs import checkpoint
+from distributed_rl.runs.folder import Row, RunFolder
+from distributed_rl.runs.settings import resolve
+from distributed_rl.training import layout, nodes, resume
+from distributed_rl.training.coordinator import Coordinator
+from distributed_rl.training.fleet import Fleet
+from distributed_rl.training.outputs import open_outputs
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    run_dir: Path
+    checkpoint: Path | None
+    """The latest; None if the run was stopped before its first step."""
+    steps: int
+    updates: int
+    recent_return: float | None
+    """The mean raw score of the last 50 episodes."""
+    stopped_by: str
+    """total_steps, max_minutes, stop_at_return, SIGINT or SIGTERM."""
+
+
+def train(
+    *config: Source, on_row: Callable[[Row], None] = lambda row: None, **settings: Any
+) -> TrainResult:
+    """Trains, or resumes the run in `run_dir`, as `drl train` does.
+
+    `config` is preset names, YAML paths, dictionaries or a `Config`, applied left to right, and
+    then `settings`: `train("pong", {"learner.lr": 1e-4}, seed=3)`. `on_row` gets each row of
+    metrics as it is logged.
+    """
+    began = time.monotonic()
+    resolved = resolve([*config, settings])
+    spec = describe(resolved.games, resolved.env)
+    for game in resolved.held_out:
+        games.check(game)
+    local = ray_session.is_local(resolved.address)
+    plan = layout.plan(resolved, spec, [nodes.this_machine()], local=True) if local else None
+
+    label = resolved.games[0] if len(resolved.games) == 1 else f"{len(resolved.games)}-games"
+    folder = RunFolder(resolved.run_dir) if resolved.run_dir else RunFolder.fresh(label)
+    resolved = resolved.model_copy(update={"run_dir": str(folder.path)})
+    with folder.lock():
+        start = resume.start(resolved, spec, folder)
+        counters = start.counters
+        if counters.steps >= resolved.total_steps:
+            logger.info("%s has already reached total_steps=%s.", folder.path, resolved.total_steps)
+            stopped_by = "total_steps"
+        else:
+            stopped_by = _run(start, spec, plan, began, on_row)
+
+    recent, saved = counters.recent_returns, checkpoint.all_in(folder.path)
+    return TrainResult(
+        run_dir=folder.path,
+        checkpoint=saved[-1] if saved else None,
+        steps=counters.steps,
+        updates=counters.updates,
+        recent_return=sum(recent) / len(recent) if recent else None,
+        stopped_by=stopped_by,
+    )
+
+
+def _run(
+    start: resume.Start,
+    spec: Spec,
+    plan: layout.Layout | None,
+    began: float,
+    on_row: Callable[[Row], None],
+) -> str:
+    config, folder, steps = start.config, start.folder, start.counters.steps
+    with ray_session.connect(config.address), _signals() as interrupted:
+        if plan is None:
+            live = nodes.with_gpu_memory(nodes.survey(), config.cluster.start_timeout_seconds)
+            plan = layout.plan(config, spec, live, local=False)
+        folder.write_config(config)
+        folder.rewind(steps)
+        logger.info(
+            "%s %s", f"Resuming at step {steps:,} in" if steps else "Run folder:", folder.path
+        )
+        protocol = f": {config.env.describe()}" if spec.atari else ""
+        logger.info("Playing %s%s.", ", ".join(config.games), protocol)
+        logger.info("Layout: %s.", plan.describe())
+        try:
+            with (
+                open_outputs(start, on_row) as outputs,
+                contextlib.closing(Fleet(config, start.counters)) as fleet,
+            ):
+                return Coordinator(start, spec, plan, fleet, outputs).run(began, interrupted)
+        except (RunError, OSError) as error:
+            saved = checkpoint.all_in(folder.path)
+            last = f"The last good checkpoint is {saved[-1]}" if saved else "There is no checkpoint"
+            raise RunError(f"{error}\n{last}.") from error
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[Callable[[], str | None]]:
+    """Yields a function that names the signal received, if any. A second Ctrl-C stops at once."""
+    received: list[str] = []
+
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGINT and received and time.monotonic() > first[0] + 1:
+            raise KeyboardInterrupt
+        first.append(time.monotonic())
+        received.append(signal.Signals(number).name)
+
+    first: list[float] = []  # one Ctrl-C can arrive twice: from the terminal, and from `make`
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield lambda: received[0] if received else None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,81 @@
+"""Small environments with known answers. Workers import them as `tests.toy_envs:Id`."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Ring(gymnasium.Env):
+    """Four states in a ring. Walking on pays in state 3, staying pays a little, quitting pays once.
+
+    Its time limit cuts the best policy short, so Q* is reached only if cut-off steps bootstrap.
+    """
+
+    observation_space = spaces.Discrete(4)
+    action_space = spaces.Discrete(3)
+
+    @staticmethod
+    def model(state, action):
+        """The next state, the reward, and whether the episode ends."""
+        return [
+            ((state + 1) % 4, 2.0 * (state == 3), False),
+            (state, 0.1, False),
+            (state, 0.5, True),
+        ][action]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.integers(4))
+        return self.state, {}
+
+    def step(self, action):
+        self.state, reward, ended = self.model(self.state, action)
+        return self.state, reward, ended, False, {}
+
+
+class Direction(gymnasium.Env):
+    """A square jumps once; then naming the direction earns 1. No single frame gives it away."""
+
+    observation_space = spaces.Box(0, 255, (44, 44), np.uint8)
+    action_space = spaces.Discrete(4)
+    JUMPS = ((-8, 0), (8, 0), (0, -8), (0, 8))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.integers(12, 21, 2)
+        self.direction = None
+        return self.picture(), {}
+
+    def step(self, action):
+        if self.direction is not None:
+            return self.picture(), float(action == self.direction), True, False, {}
+        self.direction = int(self.np_random.integers(4))
+        self.place = self.place + self.JUMPS[self.direction]
+        return self.picture(), 0.0, False, False, {}
+
+    def picture(self):
+        picture = np.zeros((44, 44), np.uint8)
+        picture[self.place[0] : self.place[0] + 12, self.place[1] : self.place[1] + 12] = 255
+        return picture
+
+
+class Buggy(Ring):
+    def step(self, action):
+        raise ZeroDivisionError("a bug in the user's environment")
+
+
+class Explosive(Ring):
+    """Its rewards turn to NaN after a while."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        state, reward, *rest = super().step(action)
+        return state, np.nan if self.steps > 1500 else reward, *rest
+
+
+gymnasium.register("Ring-v0", Ring, max_episode_steps=3)
+gymnasium.register("Direction-v0", Direction)
+gymnasium.register("Buggy-v0", Buggy)
+gymnasium.register("Explosive-v0", Explosive, max_episode_steps=3)
