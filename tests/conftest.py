@@ -3,6 +3,8 @@ import os
 import pytest
 
 from distributed_rl import ray_session
+from distributed_rl.config import loading
+from distributed_rl.config.training import Config
 
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["WANDB_MODE"] = "offline"
@@ -14,3 +16,9 @@ def local_ray():
     """One private Ray for a whole test file."""
     with ray_session.connect():
         yield
+
+
+@pytest.fixture
+def configure():
+    """`configure("classic", {"learner.lr": 1}, seed=2)` gives the settings that these stack to."""
+    return lambda *sources, **settings: loading.load(Config, [*sources, settings])

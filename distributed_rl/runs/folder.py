@@ -41,6 +41,7 @@ class RunFolder:
         """Makes the folder if need be. Refuses one in use, or one with other things in it."""
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
+            made = [path for path in (self.path, *self.path.parents) if not path.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
             if not self.holds_run() and any(self.path.glob("[!.]*")):
                 raise InputError(f"{self.path} is not empty and holds no run; choose another")
@@ -52,6 +53,11 @@ class RunFolder:
         try:
             yield
         finally:
+            if made and not any(self.path.glob("[!.]*")):  # refused before it began: leave no trace
+                with contextlib.suppress(OSError):
+                    Path(lock.lock_file).unlink()
+                    for path in made:
+                        path.rmdir()
             lock.release()
 
     def write_config(self, settings: Section) -> None:

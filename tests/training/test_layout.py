@@ -1,0 +1,60 @@
+import collections
+
+import pytest
+
+from distributed_rl.envs.spec import Spec
+from distributed_rl.errors import InputError
+from distributed_rl.training.layout import plan
+from distributed_rl.training.nodes import Node
+
+ATARI = Spec((1, 84, 84), 4, 18, atari=True)
+LAPTOP = Node("laptop", 2, 0, 16e9)
+GPU_HOST = Node("gpu", 16, 1, 90e9, 80e9)
+
+
+def test_beside_a_gpu_a_few_threaded_workers_fill_the_cores(configure):
+    layout = plan(configure(), ATARI, [GPU_HOST], local=True)
+    assert layout.cuda and layout.shard_actors == 0
+    assert [(w.threads, w.cuda, len(w.games)) for w in layout.workers] == [(4, True, 64)] * 4
+
+
+def test_cpu_nodes_run_a_worker_a_core_and_hold_shards(configure):
+    nodes = [GPU_HOST, *(Node(str(i), 32, 0, 60e9) for i in range(8))]
+    layout = plan(configure("apex"), ATARI, nodes, local=False)
+    assert collections.Counter(w.cuda for w in layout.workers) == {True: 4, False: 256}
+    assert layout.shard_actors == 9
+
+
+def test_replay_moves_to_compressed_actors_when_it_does_not_fit_the_learner(configure):
+    assert plan(configure(), ATARI, [LAPTOP], local=True).shard_actors == 0
+    assert plan(configure(), ATARI, [LAPTOP._replace(memory=6e9)], local=True).shard_actors == 1
+    assert plan(configure(), ATARI, [GPU_HOST._replace(gpu_memory=8e9)], local=True).shard_actors
+
+
+def test_a_run_keeps_to_its_share_of_a_cluster(configure):
+    config = configure({"cluster.cpus": 4, "cluster.gpus": 0.25})
+    layout = plan(config, ATARI, [GPU_HOST, LAPTOP], local=False)
+    assert layout.cuda and sum(worker.cpus for worker in layout.workers) == 4
+
+
+@pytest.mark.parametrize("workers", [1, 2, 7])
+def test_games_get_equal_numbers_of_environments(configure, workers):
+    config = configure({"workers.count": workers}, games="pong,qbert,alien,boxing,breakout")
+    layout = plan(config, ATARI, [LAPTOP], local=True)
+    counts = collections.Counter(game for worker in layout.workers for game in worker.games)
+    assert len(counts) == 5 and len(set(counts.values())) == 1
+    assert sum(worker.cpus for worker in layout.workers) <= 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"replay.capacity": 1e7, "replay.placement": "learner"}, r"needs 84\.\d GB"),
+        ({"replay.capacity": 1e9}, r"needs [\d,.]+ GB.*room for 16\.0 GB"),
+        ({"learner.device": "cuda"}, "need 1 GPU.*has 0"),
+        ({"workers.count": 300}, "300 workers.*2 CPUs"),
+    ],
+)
+def test_what_a_machine_cannot_do_is_refused(configure, settings, message):
+    with pytest.raises(InputError, match=message):
+        plan(configure(settings), ATARI, [LAPTOP], local=True)
