@@ -1,0 +1,184 @@
+"""Sends a run to Weights & Biases without ever waiting for it.
+
+The client lives in a child process, `wandb_writer.py`. Whatever it does there (import for a
+second, retry, raise, hang), the driver only ever queues a line of JSON.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from distributed_rl.config.loading import flatten
+from distributed_rl.config.tracking import WandbConfig
+from distributed_rl.runs import files
+from distributed_rl.runs.folder import Row, RunFolder
+
+IDENTITY_FILE = "wandb.json"
+CONNECT_SECONDS = 10
+SPARE_SECONDS = 30  # for the writer to start and catch up, on top of its own timeouts
+
+logger = logging.getLogger(__name__)
+
+
+class Settings(Protocol):
+    @property
+    def wandb(self) -> WandbConfig: ...
+
+    def model_dump(self, *, mode: Any) -> dict[str, Any]: ...
+
+
+class Tracker:
+    """One W&B run, for the length of a `with` block.
+
+    A training run passes `history`, its rows so far: it then continues the folder's W&B run, and
+    sends whichever of those rows W&B lacks. Any other `job` starts a new W&B run.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: Settings,
+        history: Sequence[Row] | None = None,
+        job: str = "baseline",
+    ) -> None:
+        self._folder, self._config, self._history, self._job = folder, config, history, job
+        self._mode: str = config.wandb.mode
+        if self._mode == "auto":
+            self._mode = os.environ.get("WANDB_MODE") or "auto"
+        self._writer: subprocess.Popen[str] | None = None
+        self._waiting: list[str] = []
+        self._queue = ThreadPoolExecutor(1, "wandb")
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def log(self, row: Row) -> None:
+        self._send("log", can_wait=row.get("updates") == 0, row=row)
+
+    def log_evaluation(self, document: Mapping[str, Any], videos: Sequence[Path] = ()) -> None:
+        """`document` is what `drl eval --json` prints."""
+        self._send("evaluation", document=document, videos=[Path(v).absolute() for v in videos])
+
+    def log_checkpoint(self, path: Path, alias: str) -> None:
+        self._send("checkpoint", path=path, alias=alias)
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._writer or self._waiting:
+            self._send("finish", exit_code=int(error_type is not None))
+        if self._writer is None:
+            return
+        try:
+            self._writer.wait(
+                CONNECT_SECONDS + self._config.wandb.finish_timeout_seconds + SPARE_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            logger.warning("W&B did not finish in time. metrics.jsonl has every row.")
+        finally:
+            self._writer.kill()
+            self._listener.join()
+            self._queue.shutdown(cancel_futures=True)
+            with contextlib.suppress(OSError):
+                self._writer.__exit__(None, None, None)
+
+    def _send(self, kind: str, can_wait: bool = False, **arguments: Any) -> None:
+        """The writer starts with the first call that cannot wait: start-up needs the cores."""
+        if self._mode == "disabled":
+            return
+        self._waiting.append(json.dumps([kind, arguments], default=str))
+        if self._writer is None and not can_wait:
+            try:
+                self._start()
+            except OSError as error:
+                logger.warning("Going on without W&B: %s", error)
+                self._mode = "disabled"
+        if self._writer:
+            self._queue.submit(self._write, "\n".join(self._waiting))
+            self._waiting.clear()
+
+    def _start(self) -> None:
+        home = self._folder.path / "wandb"
+        home.mkdir(exist_ok=True)
+        opening = {
+            "folder": self._folder.path,
+            "identity": self._identity(),
+            "job": self._job,
+            "mode": self._mode,
+            "config": flatten(self._config.model_dump(mode="json")),
+            "history": self._history,
+            "command": sys.argv,
+        }
+        environment = {
+            "WANDB_ERROR_REPORTING": "false",
+            **{key: value for key, value in os.environ.items() if key != "WANDB_SERVICE"},
+            "WANDB_DATA_DIR": str(home),
+            "WANDB_CACHE_DIR": str(home),
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        with (home / "writer.log").open("a") as log:
+            self._writer = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.wandb_writer"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the driver, which has rows still to send
+            )
+        self._listener.start()
+        self._waiting.insert(0, json.dumps(opening, default=str))
+
+    def _identity(self) -> dict[str, Any]:
+        """What names the run in W&B. The folder keeps it, for resumes and later evaluations."""
+        settings, file = self._config.wandb, self._folder.path / IDENTITY_FILE
+        name, new_id = self._folder.path.name, secrets.token_hex(4)
+        identity = {
+            "id": new_id,
+            "name": name,
+            "project": settings.project,
+            "entity": settings.entity,
+            "group": settings.group or f"{name[:100]}-{new_id}",
+        }
+        if "WANDB_SWEEP_ID" in os.environ and self._job != "eval":  # `wandb agent` chose these
+            identity["id"] = os.environ.get("WANDB_RUN_ID", new_id)
+            identity["project"] = os.environ.get("WANDB_PROJECT", settings.project)
+            identity["entity"] = os.environ.get("WANDB_ENTITY")
+        if self._job != "baseline":
+            with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+                identity |= json.loads(file.read_bytes())
+        if self._job == "eval":
+            return identity | {"id": new_id, "name": f"{identity['name']}-eval"}
+        files.write_text(file, json.dumps(identity, indent=1))
+        return identity
+
+    def _write(self, line: str) -> None:
+        assert self._writer and self._writer.stdin
+        print(line, file=self._writer.stdin, flush=True)  # if it has died, `_listen` says so
+
+    def _listen(self) -> None:
+        assert self._writer and self._writer.stdout
+        for line in self._writer.stdout:
+            logger.info("%s", line.rstrip())
+        if self._writer.wait():
+            logger.warning("W&B has stopped; see %s.", self._folder.path / "wandb" / "writer.log")
+
+
+def log_evaluation(
+    run_folder: RunFolder | Path,
+    config: Settings,
+    document: Mapping[str, Any],
+    videos: Sequence[Path] = (),
+) -> None:
+    """Adds an evaluation to the run's W&B group, as a W&B run of its own."""
+    folder = run_folder if isinstance(run_folder, RunFolder) else RunFolder(run_folder)
+    with Tracker(folder, config, job="eval") as tracker:
+        tracker.log_evaluation(document, videos)
