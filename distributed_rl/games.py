@@ -1,12 +1,36 @@
-"""Names of games: every spelling of an Atari ROM maps to its ale-py id."""
+"""Names of games: Atari ROMs in every spelling, their modes and difficulties, and named sets."""
 
+import csv
 import functools
+import itertools
 import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
 
 from distributed_rl.errors import InputError, unknown
 
 # ale-py lists these ROMs, but they need two players, and loading one can end the process.
 UNPLAYABLE = ("combat", "joust", "maze_craze", "warlords")
+ATARI5 = ("battle_zone", "double_dunk", "name_this_game", "phoenix", "qbert")  # Aitchison 2023
+SETS = ("atari5", "atari57", "all")
+
+_OPTION = re.compile(r":(?=\w+=)")
+
+
+class Reference(NamedTuple):
+    random: float
+    human: float
+
+
+@functools.cache
+def references() -> dict[str, Reference]:
+    """Scores on the 57 standard games, with no-op starts and no sticky actions.
+
+    From Mnih et al. (2015) and Wang et al. (2016), as tabulated in DeepMind's dqn_zoo.
+    """
+    rows = csv.DictReader(Path(__file__).with_name("atari57.csv").read_text().splitlines())
+    return {row["game"]: Reference(float(row["random"]), float(row["human"])) for row in rows}
 
 
 @functools.cache
@@ -21,7 +45,13 @@ def playable() -> list[str]:
 
 
 def canonical(name: str) -> str:
-    """`MsPacman`, `ALE/MsPacman-v5` and the like become `ms_pacman`; other names stay."""
+    """`MsPacman`, `ALE/MsPacman-v5` and the like become `ms_pacman`; other names stay.
+
+    A mode or difficulty that is the game's default is dropped: `freeway:mode=0` is `freeway`.
+    """
+    if _OPTION.search(name):
+        rom, options = split(name)
+        return _join(rom, {k: v for k, v in options.items() if v != _choices(rom)[k][0]})
     stem = re.sub(r"^(ale_py:)?(ALE/)?|(NoFrameskip|Deterministic)?-v[045]$", "", name)
     rom = _roms().get(re.sub(r"[_ -]", "", stem).lower())
     return rom if rom and not _is_registered_elsewhere(name) else name
@@ -36,8 +66,67 @@ def _is_registered_elsewhere(name: str) -> bool:
 
 
 def is_atari(game: str) -> bool:
-    """Whether a canonical name is a ROM's."""
-    return game in _roms().values()
+    """Whether a canonical name is a ROM's, in any mode."""
+    return _OPTION.split(game)[0] in _roms().values()
+
+
+def expand(names: Iterable[str]) -> list[str]:
+    """Names with ROMs spelt canonically, and with named sets and `mode=all` written out."""
+    sets = {"atari5": lambda: ATARI5, "atari57": references, "all": playable}
+    found: list[str] = []
+    # In a comma list, `freeway:mode=1,difficulty=1` arrives as two names.
+    for name in re.sub(r",(?=\w+=)", ":", ",".join(map(str.strip, names))).split(","):
+        if name.lower() in sets:
+            found += sets[name.lower()]()
+        elif _OPTION.search(name):
+            rom, options = _parse(name)
+            for values in itertools.product(*options.values()):
+                found.append(_join(rom, dict(zip(options, values, strict=True))))
+        elif name:
+            found.append(canonical(name))
+    return list(dict.fromkeys(found))
+
+
+def split(game: str) -> tuple[str, dict[str, int]]:
+    """`freeway:mode=1` is `("freeway", {"mode": 1})`."""
+    rom, options = _parse(game)
+    if any(len(values) > 1 for values in options.values()):
+        raise InputError(f"{game} is several games; name one")
+    return rom, {key: values[0] for key, values in options.items()}
+
+
+def _join(rom: str, options: dict[str, int]) -> str:
+    return ":".join([rom, *(f"{key}={options[key]}" for key in sorted(options, reverse=True))])
+
+
+def _parse(name: str) -> tuple[str, dict[str, list[int]]]:
+    rom, *parts = _OPTION.split(name)
+    check(rom := canonical(rom))
+    if not is_atari(rom):
+        raise InputError(f"{name}: only Atari games have modes and difficulties")
+    options = {}
+    for key, _, value in (part.partition("=") for part in parts):
+        if key not in _choices(rom) or key in options:
+            raise InputError(f"{name}: give mode=N and difficulty=N, each at most once")
+        choices = sorted(_choices(rom)[key])
+        options[key] = [choice for choice in choices if value in (str(choice), "all")]
+        if not options[key]:
+            raise InputError(f"{rom} has no {key} {value!r}; it has {', '.join(map(str, choices))}")
+    return rom, options
+
+
+@functools.cache
+def _choices(rom: str) -> dict[str, list[int]]:
+    """A ROM's modes and difficulties, the default first."""
+    from ale_py import ALEInterface, LoggerMode, roms
+
+    ALEInterface.setLoggerMode(LoggerMode.Error)
+    emulator = ALEInterface()
+    emulator.loadROM(roms.get_rom_path(rom))
+    state = emulator.cloneState()
+    modes = [state.getCurrentMode(), *emulator.getAvailableModes()]
+    difficulties = [state.getDifficulty(), *emulator.getAvailableDifficulties()]
+    return {"mode": list(dict.fromkeys(modes)), "difficulty": list(dict.fromkeys(difficulties))}
 
 
 def check(game: str) -> None:
@@ -58,4 +147,4 @@ def check(game: str) -> None:
             raise InputError(f"cannot import {module!r} for {game!r}: {error!r}") from error
     if env_id not in gymnasium.registry:
         others = filter(_is_registered_elsewhere, gymnasium.registry)
-        raise unknown("game", env_id, [*playable(), *others])
+        raise unknown("game", env_id, [*playable(), *SETS, *others])

@@ -1,8 +1,77 @@
-"""Evaluation."""
+"""Settings of `drl eval`, `drl watch`, and evaluation during training."""
 
-from distributed_rl.config.fields import Count, Section
+from typing import Annotated
+
+from pydantic import Field
+
+from distributed_rl.config.env import EnvConfig
+from distributed_rl.config.fields import CommaList, Count, Fraction, Positive, Section, Whole
+from distributed_rl.config.loading import load
+
+EPSILON = 0.001  # Dopamine's, which the published sticky-action scores use
+MAX_EPISODES = 100_000
+
+
+class ProtocolChanges(Section):
+    """What may differ from training. Unset: as the checkpoint was trained."""
+
+    sticky_actions: Fraction | None = Field(None, lt=1)
+    """Chance that an Atari frame repeats the previous action. Unset: as in training."""
+    noop_max: Whole | None = Field(None, le=1000)
+    """Most no-op frames at the start of an Atari episode. Unset: as in training."""
+    max_frames: Count | None = Field(None, le=10**9)
+    """Frames after which an episode is cut off. Unset: as in training."""
+    full_action_space: bool | None = None
+    """Allow all 18 joystick moves. Unset: as in training."""
+
+    def applied_to(self, trained: EnvConfig) -> EnvConfig:
+        """Scores are raw and cover all lives, however the agent was trained."""
+        scoring = {"terminal_on_life_loss": False, "clip_rewards": False}
+        return load(EnvConfig, [trained, self.model_dump(exclude_none=True), scoring])
+
+
+class PlayConfig(Section):
+    epsilon: Fraction = EPSILON
+    """Chance of a random move."""
+    seed: Whole = 0
+    """Decides each episode's seed."""
+    env: ProtocolChanges = ProtocolChanges()
+
+
+class EvalConfig(PlayConfig):
+    games: Annotated[list[str], CommaList] = Field(["seen"], min_length=1)
+    """A comma list of games, modes (freeway:mode=1), seen, held_out, atari5, atari57 or all."""
+    episodes: Count = Field(30, le=MAX_EPISODES)
+    """Episodes of each game, for each checkpoint."""
+    all_checkpoints: bool = False
+    """Evaluate every checkpoint of the run, not just its latest."""
+    random: bool = True
+    """Also score a random policy, on the same episodes."""
+    batch_size: Count = Field(32, le=1024)
+    """Most episodes that one task plays at once. It changes no result."""
+    address: str | None = None
+    """A Ray cluster to join, as host:port or auto. Unset: RAY_ADDRESS, or a private local Ray."""
+
+
+class WatchConfig(PlayConfig):
+    game: str | None = None
+    """The game to play. Unset: the first that the checkpoint was trained on."""
+    video: str | None = None
+    """The .mp4 or .gif file to write. Unset: an MP4 in the run's videos/ folder."""
+    max_seconds: Positive = Field(120.0, le=3600)
+    """The video ends here if the episode has not."""
 
 
 class PeriodicEvalConfig(Section):
     period_steps: Count | None = 1_000_000
     """Steps between evaluations during training. Unset: never."""
+    episodes: Count = Field(10, le=1000)
+    """Episodes of each game."""
+    epsilon: Fraction = EPSILON
+    """Chance of a random move."""
+    held_out: bool = True
+    """Also score the held-out games. They never choose the best checkpoint."""
+    tasks: Count = Field(1, le=256)
+    """Low-priority processes that play, beside training."""
+    wait_seconds: float = Field(60.0, ge=0)
+    """How long the end of a run waits for an evaluation under way."""

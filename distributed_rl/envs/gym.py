@@ -7,8 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from distributed_rl.config.env import MIN_IMAGE_SIDE, EnvConfig
-from distributed_rl.envs.batch import Tick, first_tick
+from distributed_rl.config.env import MIN_IMAGE_SIDE
 from distributed_rl.errors import InputError
 
 
@@ -43,37 +42,3 @@ def frame_encoder(space: gymnasium.Space) -> Callable[[Any], np.ndarray]:
     if not space.is_np_flattenable:
         raise InputError(f"observations of {space} have no fixed size")
     return lambda observation: np.asarray(spaces.flatten(space, observation), np.float32)
-
-
-class GymBatch:
-    """An `EnvBatch` that steps its environments one after another."""
-
-    def __init__(self, game: str, protocol: EnvConfig, seeds: np.ndarray, actions: int) -> None:
-        self._envs = [make(game, protocol.max_frames) for _ in seeds]
-        space = self._envs[0].action_space
-        assert isinstance(space, spaces.Discrete)
-        self.legal = np.arange(actions) < space.n
-        self._first_action = int(space.start)
-        self._encode = frame_encoder(self._envs[0].observation_space)
-        starts = [env.reset(seed=int(seed))[0] for env, seed in zip(self._envs, seeds, strict=True)]
-        self._tick = first_tick(np.array([self._encode(start) for start in starts]))
-
-    def send(self, actions: np.ndarray) -> None:
-        ended = (self._tick.terminated | self._tick.truncated).tolist()
-        results = [
-            (env.reset()[0], 0.0, False, False) if over else env.step(action)[:4]
-            for env, over, action in zip(
-                self._envs, ended, (actions + self._first_action).tolist(), strict=True
-            )
-        ]
-        observations, rewards, terminated, truncated = zip(*results, strict=True)
-        self._tick = Tick(
-            np.array([self._encode(observation) for observation in observations]),
-            np.array(rewards, float),
-            np.array(terminated, bool),
-            np.array(truncated, bool),
-            self._tick.life_lost,
-        )
-
-    def recv(self) -> Tick:
-        return self._tick

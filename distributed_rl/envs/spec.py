@@ -12,6 +12,7 @@ from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs import gym
 from distributed_rl.envs.atari import JOYSTICK_MOVES, AtariBatch
 from distributed_rl.envs.batch import EnvBatch
+from distributed_rl.envs.single import AtariGame, Game, GymGame, SerialBatch
 from distributed_rl.errors import InputError
 
 
@@ -24,6 +25,10 @@ class Spec:
     stack: int
     actions: int
     atari: bool
+
+    def __str__(self) -> str:
+        kind = "Atari frames" if self.atari else "frames" if self.pixels else "vectors"
+        return f"{self.stack} × {kind} of {list(self.frame_shape)} and {self.actions} actions"
 
     @property
     def pixels(self) -> bool:
@@ -66,9 +71,22 @@ def open_batch(
     game: str, protocol: EnvConfig, spec: Spec, seeds: np.ndarray, threads: int = 1
 ) -> EnvBatch:
     """One environment of `game` for each seed, each below 2**31."""
-    if spec.atari:
+    if spec.atari and not games.split(game)[1]:
         return AtariBatch(game, protocol, seeds, threads)
-    return gym.GymBatch(game, protocol, seeds, spec.actions)
+    return SerialBatch([open_game(game, protocol, spec, int(seed)) for seed in seeds])
+
+
+def open_game(game: str, protocol: EnvConfig, spec: Spec, seed: int) -> Game:
+    if spec.atari:
+        return AtariGame(game, protocol, seed)
+    return GymGame(game, protocol, seed, spec.actions)
+
+
+def check_playable(game: str, protocol: EnvConfig, spec: Spec) -> None:
+    """Refuses a game that a network built for `spec` cannot play."""
+    own = _describe_one(game, protocol)
+    if (own.frame_shape, own.atari) != (spec.frame_shape, spec.atari) or own.actions > spec.actions:
+        raise InputError(f"the checkpoint cannot play {game}: it has {spec}, not {own}")
 
 
 def registrations(names: Sequence[str]) -> dict[str, gymnasium.envs.registration.EnvSpec]:

@@ -1,0 +1,139 @@
+"""One environment at a time, for what the vector emulator lacks: modes, colour, its own end."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+from ale_py import ALEInterface, roms
+from gymnasium import spaces
+
+from distributed_rl import games
+from distributed_rl.config.env import EnvConfig
+from distributed_rl.envs import gym
+from distributed_rl.envs.atari import JOYSTICK_MOVES
+from distributed_rl.envs.batch import Tick, first_tick
+
+Step = tuple[np.ndarray, float, bool, bool]
+"""The frame, the raw change in score, terminated and truncated."""
+
+
+class AtariGame:
+    """Frame for frame Gymnasium's `AtariPreprocessing` after `reset(seed=seed)`, a third faster."""
+
+    def __init__(self, game: str, protocol: EnvConfig, seed: int) -> None:
+        rom, options = games.split(game)
+        noop_seed, emulator_seed = np.random.SeedSequence(seed).generate_state(2)
+        self._protocol, self._rng = protocol, np.random.default_rng(int(noop_seed))
+        self._emulator = emulator = ALEInterface()
+        emulator.setInt("random_seed", int(emulator_seed.astype(np.int32)))
+        emulator.setInt("max_num_frames_per_episode", protocol.max_frames)
+        emulator.setFloat("repeat_action_probability", protocol.sticky_actions)
+        emulator.loadROM(roms.get_rom_path(rom))
+        if "mode" in options:
+            emulator.setMode(options["mode"])
+        if "difficulty" in options:
+            emulator.setDifficulty(options["difficulty"])
+
+        full = protocol.full_action_space
+        moves = emulator.getLegalActionSet() if full else emulator.getMinimalActionSet()
+        self._moves = {move.value: move for move in moves}
+        self.names = {move.value: move.name for move in moves}
+        """The network's outputs that are moves here, in the order of Gymnasium's actions."""
+        self.legal = np.isin(np.arange(JOYSTICK_MOVES), list(self.names))
+        self._grab: Any = (
+            emulator.getScreenGrayscale if protocol.grayscale else emulator.getScreenRGB
+        )
+        self._screens = np.array([self._grab()] * 2)
+
+    def reset(self) -> np.ndarray:
+        emulator, most = self._emulator, self._protocol.noop_max
+        emulator.reset_game()
+        for _ in range(self._rng.integers(1, most + 1) if most else 0):
+            emulator.act(self._moves[0])
+            if emulator.game_over():
+                emulator.reset_game()
+        self._screens[:] = self._grab()
+        return self._frame()
+
+    def step(self, action: int) -> Step:
+        emulator, move, reward = self._emulator, self._moves[action], 0
+        for frames_left in reversed(range(self._protocol.frame_skip)):
+            reward += emulator.act(move)
+            if frames_left < 2:
+                self._grab(self._screens[frames_left])
+        terminated = emulator.game_over(with_truncation=False)
+        return self._frame(), reward, terminated, emulator.game_truncated() and not terminated
+
+    def lives(self) -> int:
+        return self._emulator.lives()
+
+    def picture(self) -> np.ndarray:
+        """[height, width, 3]"""
+        return self._emulator.getScreenRGB()
+
+    def close(self) -> None:
+        del self._emulator, self._grab
+
+    def _frame(self) -> np.ndarray:
+        screen = np.maximum(*self._screens) if self._protocol.frame_skip > 1 else self._screens[0]
+        frame = cv2.resize(screen, [self._protocol.screen_size] * 2, interpolation=cv2.INTER_AREA)
+        return frame[None] if frame.ndim == 2 else np.moveaxis(frame, -1, 0)
+
+
+class GymGame:
+    """A Gymnasium environment with the methods of an `AtariGame`."""
+
+    def __init__(
+        self, game: str, protocol: EnvConfig, seed: int, actions: int, **options: Any
+    ) -> None:
+        self.env = gym.make(game, protocol.max_frames, **options)
+        space = self.env.action_space
+        assert isinstance(space, spaces.Discrete)
+        self.first_action = int(space.start)
+        self.names = {output: str(output + self.first_action) for output in range(space.n)}
+        self.legal = np.arange(actions) < space.n
+        self._encode = gym.frame_encoder(self.env.observation_space)
+        self._seed: int | None = seed
+
+    def reset(self) -> np.ndarray:
+        seed, self._seed = self._seed, None
+        return self._encode(self.env.reset(seed=seed)[0])
+
+    def step(self, action: int) -> Step:
+        observation, reward, terminated, truncated, _ = self.env.step(action + self.first_action)
+        return self._encode(observation), float(reward), bool(terminated), bool(truncated)
+
+    def lives(self) -> int:
+        return 0
+
+    def picture(self) -> np.ndarray:
+        return np.asarray(self.env.render())
+
+    def close(self) -> None:
+        self.env.close()
+
+
+Game = AtariGame | GymGame
+
+
+class SerialBatch:
+    """An `EnvBatch` that steps its environments one after another."""
+
+    def __init__(self, envs: list[Game]) -> None:
+        self._envs, self.legal = envs, envs[0].legal
+        self._tick = first_tick(np.array([env.reset() for env in envs]))
+        self._lives = np.array([env.lives() for env in envs])
+
+    def send(self, actions: np.ndarray) -> None:
+        ended = (self._tick.terminated | self._tick.truncated).tolist()
+        steps = [
+            (env.reset(), 0.0, False, False) if over else env.step(action)
+            for env, over, action in zip(self._envs, ended, actions.tolist(), strict=True)
+        ]
+        frames, rewards, terminated, truncated = map(np.array, zip(*steps, strict=True))
+        lives = np.array([env.lives() for env in self._envs])
+        self._tick = Tick(frames, rewards.astype(float), terminated, truncated, lives < self._lives)
+        self._lives = lives
+
+    def recv(self) -> Tick:
+        return self._tick

@@ -1,0 +1,1 @@
+"""Plays checkpoints under an exact protocol, and turns the scores into statistics."""
