@@ -27,17 +27,18 @@ def open_env(config: BaselineConfig) -> gymnasium.Env:
     name, options = config.env, config.env_options
     default_steps = DEFAULT_EPISODE_STEPS
     if games.is_atari(name):
-        protocol = EnvConfig()
+        (rom, variant), protocol = games.split(name), EnvConfig()
         default_steps = protocol.max_frames // protocol.frame_skip
         options = {
-            "game": name,
             "obs_type": "ram",
             "frameskip": protocol.frame_skip,
             "repeat_action_probability": protocol.sticky_actions,
             "max_num_frames_per_episode": protocol.max_frames,
-        } | options
-        name = "ale_py:ALE/Pong-v5"  # any id will do, since `game` picks the ROM
-        from distributed_rl.envs import atari  # noqa: F401  (quiets the emulator)
+            **variant,
+            **options,
+        }
+        name = f"ALE/{rom.title().replace('_', '')}-v5"
+        from distributed_rl.envs import atari  # noqa: F401  (registers the games, and quiets them)
     try:
         return gym.make(name, default_steps, max_episode_steps=config.max_episode_steps, **options)
     except InputError:
@@ -92,8 +93,8 @@ def _axes(space: Any) -> _Axes:
         return _Axes(flat(space.low), flat(space.high), space.low.dtype.kind != "f", flat)
     if not isinstance(space, spaces.Tuple | spaces.Dict):
         raise InputError(f"observations of {space} are not numbers of a fixed size")
-    keys = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
-    parts = {key: _axes(space[key]) for key in keys}
+    members: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    parts = {key: _axes(member) for key, member in members}
     return _Axes(
         [low for part in parts.values() for low in part.low],
         [high for part in parts.values() for high in part.high],
@@ -111,18 +112,24 @@ class Observations:
         self.shape: tuple[int, ...] = ()  # stays empty unless they can be numbered
         if self.whole and np.log(self.high - self.low + 1).sum() <= np.log(MAX_STATES + 0.5):
             self.shape = tuple((self.high - self.low + 1).astype(int).tolist())
-        self._numbers: dict[Coordinates, int] = {}
+        self._numbers: dict[Any, int] = {}
 
     def points(self) -> np.ndarray:
         """[count, dimensions], in the order of their numbers."""
         return np.indices(self.shape).reshape(len(self.shape), -1).T + self.low
 
     def number(self, observation: Any) -> int:
-        point = self.read(observation)
-        if (known := self._numbers.get(point)) is not None:
-            return known
         try:
-            place = np.ravel_multi_index(tuple((point - self.low).astype(int)), self.shape)
+            return self._numbers[observation]
+        except KeyError:
+            return self._numbers.setdefault(observation, self._place(self.read(observation)))
+        except TypeError:  # an array cannot be a key, but its coordinates can
+            if (point := self.read(observation)) not in self._numbers:
+                self._numbers[point] = self._place(point)
+            return self._numbers[point]
+
+    def _place(self, point: Coordinates) -> int:
+        try:
+            return int(np.ravel_multi_index(tuple((point - self.low).astype(int)), self.shape))
         except ValueError:
             raise InputError(f"the observation {point} is outside observation_space") from None
-        return self._numbers.setdefault(point, int(place))

@@ -6,7 +6,7 @@ notices changes only to the file of the function that it holds.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -15,7 +15,8 @@ from numba.extending import register_jitable
 from distributed_rl.baselines.algorithms import Target
 
 # Nothing here allocates. Without `_nrt=False`, counting references to arrays takes most of a step.
-inlined = numba.njit(_nrt=False, error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+_OPTIONS: dict[str, Any] = {"_nrt": False, "forceinline": True, "no_cpython_wrapper": True}
+inlined = numba.njit(error_model="numpy", **_OPTIONS)
 
 # What `play` asks of its caller, besides an action (0 or more) to take.
 RESET, FIT, PAUSE = -1, -2, -3
@@ -244,7 +245,7 @@ def value_error(agent: Agent, rule: Rule, truth: Truth) -> float:
         columns = agent.weights.shape[1]
         value = look(agent, row, 0, columns) if rule.control else estimate(agent, row, 0)
         total += (value - truth.values[k]) ** 2
-    return np.sqrt(total / len(truth.rows))  # type: ignore[no-any-return]
+    return np.sqrt(total / len(truth.rows))
 
 
 @register_jitable

@@ -10,6 +10,7 @@ from distributed_rl.baselines.experiment import MAP_SIDE, Experiment
 from distributed_rl.baselines.results import Result
 
 DPI = 80
+LEGEND: dict[str, Any] = {"loc": "outside right upper", "fontsize": "small", "frameon": False}
 MAX_MAPS = 6
 MAX_MARKED_CELLS = 400
 MARKS = {"CliffWalkingEnv": "↑→↓←", "FrozenLakeEnv": "←↓→↑", "BlackjackEnv": "·H"}
@@ -24,7 +25,8 @@ class Panel(NamedTuple):
 
 def draw(folder: Path, experiment: Experiment, results: Result, rows: list[Result]) -> None:
     folder.mkdir(exist_ok=True)
-    figures = {"curves": _curves(results, rows) if rows else None}
+    control = any(each.algorithm.control and each.algorithm.samples for each in experiment.variants)
+    figures = {"curves": _curves(results, rows, control) if rows else None}
     if panels := _panels(experiment):
         figures["values"] = _maps(experiment, results, panels)
     elif len(experiment.shown) and experiment.points.shape[1] == 1:
@@ -34,10 +36,11 @@ def draw(folder: Path, experiment: Experiment, results: Result, rows: list[Resul
             figure.savefig(folder / f"{name}.png", dpi=DPI)
 
 
-def _curves(results: Result, rows: list[Result]) -> Figure:
+def _curves(results: Result, rows: list[Result], control: bool) -> Figure:
     titles = {"charts/episodic_return": "return while learning", "charts/value_error": "RMS error"}
     keys = [key for key in titles if any(key in row for row in rows)]
-    figure = Figure((5.5 * len(keys), 3.6), layout="constrained")
+    keys = keys if control else keys[-1:]  # a fixed policy's return has no curve
+    figure = Figure((4.5 * len(keys) + 2.5, 3.6), layout="constrained")
     for key, axes in zip(keys, figure.subplots(1, len(keys), squeeze=False)[0], strict=True):
         everything: list[float] = []
         for place, (label, result) in enumerate(results.items()):
@@ -63,7 +66,7 @@ def _curves(results: Result, rows: list[Result]) -> Figure:
         elif max(everything) > 1000 * min(everything) > 0:
             axes.set_yscale("log")
         axes.set(xlabel="episode", ylabel=titles[key])
-        axes.legend(fontsize="small")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), **LEGEND)
     return figure
 
 
@@ -92,7 +95,8 @@ def _panels(experiment: Experiment) -> list[Panel]:
 
 def _maps(experiment: Experiment, results: Result, panels: list[Panel]) -> Figure:
     labels = list(results)[:MAX_MAPS]
-    figure = Figure((3.7 * len(labels) + 1, 2.9 * len(panels)), layout="constrained")
+    height = min(0.5 + 3.7 * np.divide(*experiment.grid), 4.2) if experiment.grid else 2.9
+    figure = Figure((3.7 * len(labels) + 1, height * len(panels)), layout="constrained")
     grid = figure.subplots(len(panels), len(labels), squeeze=False)
     values, actions = np.full((2, len(labels), len(experiment.points)), np.nan)
     for place, label in enumerate(labels):
@@ -120,12 +124,12 @@ def _maps(experiment: Experiment, results: Result, panels: list[Panel]) -> Figur
 
 
 def _lines(experiment: Experiment, results: Result) -> Figure:
-    figure = Figure((5.5, 3.6), layout="constrained")
+    figure = Figure((7, 3.6), layout="constrained")
     axes, states = figure.subplots(), experiment.points[experiment.shown, 0]
     for label, result in results.items():
         axes.plot(states, np.array(result["first_seed"]["values"], float), label=label, linewidth=1)
     for truth in {tuple(result.get("true_values", ())) for result in results.values()} - {()}:
         axes.plot(states, truth, "k:", label="exact")
     axes.set(xlabel="state", ylabel="value")
-    axes.legend(fontsize="small")
+    figure.legend(**LEGEND)
     return figure

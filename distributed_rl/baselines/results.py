@@ -27,7 +27,7 @@ def interval(samples: np.ndarray) -> np.ndarray:
 def plain(numbers: Any) -> Any:
     """Numbers as JSON can hold them: lists, and None for NaN."""
     numbers = np.asarray(numbers, float)
-    return np.where(np.isfinite(numbers), numbers, None).tolist()  # type: ignore[call-overload]
+    return np.where(np.isfinite(numbers), numbers, np.array(None)).tolist()
 
 
 def summarise(experiment: Experiment, variant: Variant, outcomes: list[Outcome]) -> Result:
@@ -49,6 +49,11 @@ def summarise(experiment: Experiment, variant: Variant, outcomes: list[Outcome])
     if (model := experiment.model) and len(experiment.shown) and not diverged:
         starts = np.bincount(model.rows, model.starts)[experiment.shown]
         result["start_value"] = plain(starts @ values.mean(axis=0))
+        if not variant.algorithm.control and len(outcomes) > 1:
+            scored = values[:, np.searchsorted(experiment.shown, model.rows[experiment.scored])]
+            bias = scored.mean(axis=0) - experiment.true_values[False][experiment.scored]
+            result["value_bias"] = plain(np.sqrt(np.mean(bias**2)))
+            result["value_spread"] = plain(np.sqrt(scored.var(axis=0).mean()))
     return result | {
         "seeds": len(outcomes),
         "diverged_seeds": diverged,

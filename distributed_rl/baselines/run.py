@@ -19,6 +19,7 @@ from distributed_rl.config import loading
 from distributed_rl.errors import InputError
 from distributed_rl.runs import files
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.tracking import Tracker
 
 # Settings that decide where a run happens and what is kept of it, but none of its figures.
 _INCIDENTAL = {"run_dir", "pictures", "ray", "address", "wandb"}
@@ -41,22 +42,26 @@ def baseline(*sources: loading.Source, **settings: Any) -> Result:
     with folder.lock():
         _refuse_another_run(folder, config)
         figures, rows = measure(experiment)
+        states = experiment.points[experiment.shown]
         document = {
             "env": config.env,
             "run_dir": os.fspath(folder.path),
             "dynamics": "live" if experiment.live else "table",
             "features": experiment.features.kind,
             "max_episode_steps": experiment.time_limit,
-            "states": experiment.points[experiment.shown].tolist(),
+            "states": states.astype(int if experiment.observations.shape else float).tolist(),
             "algorithms": figures,
         }
         folder.write_config(config)
         files.write_text(folder.path / "results.json", json.dumps(document))
         files.write_text(folder.metrics_file, "".join(json.dumps(row) + "\n" for row in rows))
-        if config.pictures:
-            from distributed_rl.baselines import pictures  # matplotlib is slow to import
+        with Tracker(folder, config) as tracker:
+            for row in rows:
+                tracker.log(row)
+            if config.pictures:  # drawn while W&B takes the rows
+                from distributed_rl.baselines import pictures  # matplotlib is slow to import
 
-            pictures.draw(folder.path / "pictures", experiment, figures, rows)
+                pictures.draw(folder.path / "pictures", experiment, figures, rows)
     return document
 
 

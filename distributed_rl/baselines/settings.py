@@ -144,7 +144,11 @@ class BaselineConfig(Section):
     def variants(self) -> list[Variant]:
         """Each algorithm at every mix of the listed values that make a difference to it."""
         found: dict[str, Variant] = {}
-        lists = {"episodes": self.episodes, "alpha": self.alpha, "epsilon": self.epsilon}
+        lists: dict[str, Any] = {
+            "episodes": self.episodes,
+            "alpha": self.alpha,
+            "epsilon": self.epsilon,
+        }
         for name, *values in product(self.algorithms, self.episodes, self.alpha, self.epsilon):
             algorithm = ALGORITHMS[name]
             matters = {

@@ -11,7 +11,16 @@ from distributed_rl.baselines import learning, least_squares, planning
 from distributed_rl.baselines.algorithms import Target
 from distributed_rl.baselines.environment import open_env
 from distributed_rl.baselines.experiment import Experiment
-from distributed_rl.baselines.learning import Agent, Rule, Table, Truth
+from distributed_rl.baselines.learning import (
+    REWARD,
+    ROW,
+    TERMINATED,
+    TRUNCATED,
+    Agent,
+    Rule,
+    Table,
+    Truth,
+)
 from distributed_rl.baselines.settings import Variant
 from distributed_rl.errors import InputError
 
@@ -119,22 +128,23 @@ class Trial:
         table = experiment.model.table if experiment.model and env is None else NO_TABLE
         row_of = experiment.observations.number if experiment.observations.shape else self._new_row
         first_action = int(env.action_space.start) if env else 0
-        seed = int(self.rng.integers(2**31))
+        seed: int | None = int(self.rng.integers(2**31))
         fits = rule is self.rule and not rule.incremental
-        result = memoryview(array := np.zeros(4)).cast("B").cast("d")  # quicker to write to
+        array = np.zeros(4)
+        result: Any = array.data  # a memoryview is quicker to write to
         point = 0
         for request in learning.play(self.agent, rule, table, self.truth, curve, array, self.rng):
             if request >= 0:
                 observation, reward, terminated, truncated, _ = env.step(first_action + request)
                 if not math.isfinite(reward):
                     raise InputError(f"{experiment.config.env} gave a reward of {reward}")
-                result[0], result[1] = row_of(observation), reward
-                result[2], result[3] = float(terminated), float(truncated)
+                result[ROW], result[REWARD] = row_of(observation), float(reward)
+                result[TERMINATED], result[TRUNCATED] = float(terminated), float(truncated)
                 continue
             if time.monotonic() > deadline:
                 raise OutOfTime
             if request == learning.RESET:
-                result[0], seed = row_of(env.reset(seed=seed)[0]), None  # type: ignore[assignment]
+                result[ROW], seed = row_of(env.reset(seed=seed)[0]), None
             elif request == learning.FIT and fits:
                 steps, point = int(curve["steps"][point]), point + 1
                 first_weights = experiment.features.first_weights
@@ -178,7 +188,8 @@ class Trial:
     def _estimates(self) -> np.ndarray:
         """[points, actions] of q, or [points, 1] of v."""
         estimates = self.experiment.matrix @ self.agent.weights
-        return sum(np.hsplit(estimates, 2)) / 2 if self.rule.target == Target.DOUBLE else estimates
+        double = self.rule.target == Target.DOUBLE
+        return np.add(*np.hsplit(estimates, 2)) / 2 if double else estimates
 
     def _outcome(self, curve: np.ndarray, diverged: bool) -> Outcome:
         shown, weights = self._estimates()[self.experiment.shown], self.agent.weights.ravel()

@@ -16,8 +16,11 @@ COLUMNS = {
     "greedy_return": "greedy return",
     "optimal_return": "optimum",
     "value_error": "value error",
+    "value_bias": "bias",
+    "value_spread": "spread",
 }
 NOTABLE_CUT_OFF = 0.005
+WIDEST = 200  # a narrow terminal should wrap lines, not drop digits
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,19 +50,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print_table(document: dict[str, Any]) -> None:
-    from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
     results = document["algorithms"]
-    keys = [key for key in COLUMNS if any(each[key] is not None for each in results.values())]
+    keys = [key for key in COLUMNS if any(each.get(key) is not None for each in results.values())]
     headers = [Column(COLUMNS[key], justify="right") for key in keys]
-    table = Table(Column("algorithm", overflow="fold"), *headers, box=box.SIMPLE_HEAD)
-    notes = []
+    table = Table("algorithm", *headers, box=None)
+    notes: list[str] = []
     for label, result in results.items():
         table.add_row(label, *(_cell(result, key) for key in keys))
         notes += _notes(label, result)
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    Console(markup=False, emoji=False, width=WIDEST).print(table)
     print(*notes, f"± is a 95% interval over seeds. Results: {document['run_dir']}", sep="\n")
 
 
@@ -69,7 +71,7 @@ def _notes(label: str, result: dict[str, Any]) -> Iterator[str]:
     for play in ("online", "greedy"):
         if (share := result.get(f"{play}_cut_off") or 0) >= NOTABLE_CUT_OFF:
             note = f"{label}: the time limit cut off {share:.0%} of {play} episodes"
-            if play == "greedy" and result.get("seeds", 1) > 1:
+            if play == "greedy" and result.get("seeds", 1) > 2:
                 note += (
                     f"; the median seed scores {median(result['per_seed']['greedy_return']):.5g}"
                 )
@@ -77,8 +79,8 @@ def _notes(label: str, result: dict[str, Any]) -> Iterator[str]:
 
 
 def _cell(result: dict[str, Any], key: str) -> str:
-    if result[key] is None:
-        return "diverged" if result["diverged_seeds"] and key != "optimal_return" else "–"
+    if result.get(key) is None:
+        return "diverged" if result["diverged_seeds"] and f"{key}_interval" in result else "–"
     ends = result.get(f"{key}_interval")
     return f"{result[key]:.5g}" + (
         f" ± {float(f'{(ends[1] - ends[0]) / 2:.2g}'):g}" if ends else ""
