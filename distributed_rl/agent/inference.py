@@ -15,10 +15,10 @@ class Inference:
     ) -> None:
         """`exploring` keeps on whatever randomness the network has for training."""
         self._device = device
-        self._network = QNetwork(config, spec, dtype).to(device).frozen().train(exploring)
+        self._network = QNetwork(config, spec, dtype).to(device).train(exploring).frozen()
 
     def load(self, weights: Weights) -> None:
-        self._network.load_state_dict({k: as_tensor(v, self._device) for k, v in weights.items()})
+        self._network.load(weights)
 
     @torch.no_grad()
     def __call__(self, observation: np.ndarray, legal: np.ndarray) -> np.ndarray:

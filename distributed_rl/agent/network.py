@@ -1,16 +1,27 @@
 """The Q-network."""
 
-from typing import Self
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from distributed_rl.agent.impala import Impala
+from distributed_rl.agent.layers import NoisyLinear, QuantileEmbedding
+from distributed_rl.agent.rescaling import squash, unsquash
 from distributed_rl.agent.trunks import Cnn, Mlp
+from distributed_rl.agent.user_trunk import UserTrunk
+from distributed_rl.config.agent import NetworkConfig
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
+from distributed_rl.errors import InputError
+from distributed_rl.replay.batch import as_tensor
 
 Weights = dict[str, np.ndarray]
+
+IQN_EVALUATION_QUANTILES = 32  # as many as the paper's policy averages
 
 
 def compute_dtype(config: Config, spec: Spec, device: torch.device) -> torch.dtype:
@@ -24,35 +35,141 @@ def compute_dtype(config: Config, spec: Spec, device: torch.device) -> torch.dty
     return torch.bfloat16 if native and spec.pixels else torch.float32
 
 
+class Prediction(NamedTuple):
+    outputs: Tensor
+    """[batch, outputs, actions]: one value, the logits of C51's atoms, or quantiles."""
+    fractions: Tensor | None
+    """[batch or 1, outputs]: which quantiles they are."""
+
+
 class QNetwork(nn.Module):
-    """Trunk, hidden layer and head. Dueling (Wang et al. 2016): Q = V + A − mean over legal A."""
+    """Trunk, hidden layer and head. In evaluation mode it draws nothing and changes nothing."""
+
+    atoms: Tensor
+    """C51's returns."""
+    midpoints: Tensor
+    """[1, quantiles]: the fractions of the quantiles, unless they are drawn."""
 
     def __init__(self, config: Config, spec: Spec, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.dtype, self.dueling = dtype, config.network.dueling
-        width = config.network.hidden or (512 if spec.pixels else 256)
-        self.trunk = Cnn(spec) if spec.pixels else Mlp(spec, width)
-        self.hidden = nn.Linear(self.trunk.features, width)
-        self.norm = nn.LayerNorm(width) if config.network.layer_norm else nn.Identity()
-        self.head = nn.Linear(width, spec.actions + self.dueling)
+        self.dtype = dtype
+        self.settings = settings = config.network
+        width = settings.hidden or (512 if spec.pixels else 256)
+        linear: Callable[[int, int], nn.Linear] = nn.Linear
+        if settings.noisy:
+            linear = functools.partial(NoisyLinear, sigma=settings.noisy_sigma)
+
+        self.trunk = _trunk(settings, spec, width)
+        outputs = self._add_distribution(spec)
+        units = 2 * width if settings.two_streams else width
+        self.hidden = linear(self.trunk.features, units)
+        self.norm = nn.LayerNorm(units) if settings.layer_norm else nn.Identity()
+        self._columns = spec.actions + settings.dueling
+        self.head = linear(width, outputs * (self._columns - settings.two_streams))
+        self.value = linear(width, outputs) if settings.two_streams else None
 
     def forward(self, observation: Tensor, legal: Tensor) -> Tensor:
         """Q-values, [batch, actions], with −∞ where `legal` is false."""
+        return self.q_values(self.predict(observation, legal).outputs, legal)
+
+    def predict(self, observation: Tensor, legal: Tensor) -> Prediction:
+        """Dueling (Wang et al. 2016) makes each output V + A − the mean of A over legal actions."""
+        fractions = self._fractions(observation)
         mixed = self.dtype != torch.float32
         with torch.autocast(observation.device.type, self.dtype, mixed, cache_enabled=False):
-            hidden = self.hidden(self.trunk(observation))
+            features = self.trunk(observation)[:, None]
+            if self.settings.head == "iqn":
+                features = features * self.embedding(fractions)
+            hidden = self.hidden(features)
         # The head is float32: the gap between two actions is often below bfloat16's resolution.
-        q = self.head(self.norm(hidden.float()).relu())
-        if self.dueling:
-            value, advantage = q[:, :1], q[:, 1:]
-            mean = (advantage * legal).sum(1, keepdim=True) / legal.sum(1, keepdim=True)
-            q = value + advantage - mean
-        return q.masked_fill(~legal, -torch.inf)
+        outputs = self._head(self.norm(hidden.float()).relu())
+        if self.settings.dueling:
+            value, advantage, legal = outputs[..., :1], outputs[..., 1:], legal[:, None]
+            mean = (advantage * legal).sum(2, keepdim=True) / legal.sum(2, keepdim=True)
+            outputs = value + advantage - mean
+        return Prediction(outputs, fractions)
+
+    def q_values(self, outputs: Tensor, legal: Tensor) -> Tensor:
+        return self.mean(outputs).masked_fill(~legal, -torch.inf)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        """The expected return: [batch, outputs, ...] to [batch, ...]."""
+        if self.settings.head == "c51":
+            return (outputs.softmax(1).movedim(1, -1) * self.to_returns(self.atoms)).sum(-1)
+        returns = self.to_returns(outputs)
+        return returns.squeeze(1) if self.settings.head == "scalar" else returns.mean(1)
+
+    def to_returns(self, values: Tensor) -> Tensor:
+        """From the network's scale to that of the rewards."""
+        return unsquash(values) if self.settings.value_rescaling else values
+
+    def from_returns(self, returns: Tensor) -> Tensor:
+        return squash(returns) if self.settings.value_rescaling else returns
 
     def frozen(self) -> Self:
-        """For a copy that never learns: its largest layer is cast once, not on every call."""
+        """For a copy that never learns. Its trunk's state stays as loaded, and its largest layer
+        is cast once, not on every call."""
+        self.trunk.eval()
         self.hidden.to(self.dtype)
         return self.requires_grad_(False)
+
+    def load(self, weights: Weights) -> None:
+        device = self.head.weight.device
+        try:
+            self.load_state_dict({k: as_tensor(v, device) for k, v in weights.items()})
+        except RuntimeError as error:
+            raise InputError(
+                f"the saved weights do not fit network.trunk={self.settings.trunk}: "
+                f"{' '.join(str(error).split()):.300}"
+            ) from None
+
+    def _add_distribution(self, spec: Spec) -> int:
+        """Adds what the kind of head needs. Returns the last layer's outputs for each action."""
+        settings = self.settings
+        if settings.head == "scalar":
+            return 1
+        if settings.head == "c51":
+            atoms = torch.linspace(*settings.c51_range(spec.atari), settings.c51_atoms)
+            self.register_buffer("atoms", atoms, persistent=False)
+            return len(atoms)
+        count = settings.quantile_count
+        if settings.head == "iqn":
+            self.embedding = QuantileEmbedding(settings.iqn_cosines, self.trunk.features)
+            count = max(count, IQN_EVALUATION_QUANTILES)
+        midpoints = (torch.arange(count)[None] + 0.5) / count
+        self.register_buffer("midpoints", midpoints, persistent=False)
+        return 1 if settings.head == "iqn" else count
+
+    def _fractions(self, observation: Tensor) -> Tensor | None:
+        if self.settings.head == "iqn" and self.training:
+            count = self.settings.quantile_count
+            return torch.rand(len(observation), count, device=observation.device)
+        return self.midpoints if self.settings.head in ("quantile", "iqn") else None
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        """To [batch, outputs, columns]: a column for the value if dueling, then one an action."""
+        if self.value is None:
+            return self.head(hidden).view(len(hidden), -1, self._columns)
+        for_value, for_advantage = hidden.chunk(2, -1)
+        value = self.value(for_value).view(len(hidden), -1, 1)
+        return torch.cat([value, self.head(for_advantage).view(*value.shape[:2], -1)], 2)
+
+
+def _trunk(settings: NetworkConfig, spec: Spec, width: int) -> Cnn | Impala | Mlp | UserTrunk:
+    if settings.own_trunk:
+        return UserTrunk(settings.trunk, spec)
+    if not spec.pixels:
+        return Mlp(spec, width)
+    return Impala(settings, spec) if settings.trunk == "impala" else Cnn(spec)
+
+
+def check_network(config: Config, spec: Spec, weights: Weights | None = None) -> None:
+    """Raises `InputError` unless a user's own trunk can be built and takes these weights."""
+    if config.network.own_trunk:
+        with torch.random.fork_rng(devices=[]):
+            network = QNetwork(config, spec)
+        if weights is not None:
+            network.load(weights)
 
 
 def to_arrays(tensors: dict[str, Tensor]) -> Weights:

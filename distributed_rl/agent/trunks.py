@@ -9,6 +9,12 @@ from torch.nn import functional
 from distributed_rl.envs.spec import Spec
 
 
+def active_dtype(pixels: Tensor) -> torch.dtype:
+    """What a convolution computes in. Casting pixels straight to it saves a pass over them."""
+    device = pixels.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+
+
 class FoldedConvolution(nn.Conv2d):
     """The CNN's 8×8 stride-4 layer, on uint8 pixels scaled to [0, 1].
 
@@ -26,11 +32,8 @@ class FoldedConvolution(nn.Conv2d):
         words = pixels[..., : rows * 4, : columns * 4].contiguous().view(torch.int32)
         blocks = words.unflatten(2, (rows, 4)).permute(0, 2, 4, 1, 3).contiguous()
         folded = blocks.view(torch.uint8).flatten(3).permute(0, 3, 1, 2)
-        device = pixels.device.type
-        mixed = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if mixed else self.weight.dtype
         weight = functional.pixel_unshuffle(self.weight, 4) / 255
-        return functional.conv2d(folded.to(dtype), weight, self.bias)
+        return functional.conv2d(folded.to(active_dtype(pixels)), weight, self.bias)
 
 
 class Cnn(nn.Module):

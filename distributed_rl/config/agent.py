@@ -1,19 +1,91 @@
 """The agent: its network and its update rule."""
 
-from typing import Literal
+import re
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from distributed_rl.config.fields import Count, Fraction, Positive, Section
 
 
 class NetworkConfig(Section):
+    trunk: str = "cnn"
+    """cnn or impala for pictures (vectors get an MLP), or your own network as module:Class."""
     hidden: Count | None = Field(None, le=16_384)
     """Units in a hidden layer. Unset: 512 after the CNN, 256 in the MLP's two layers."""
     dueling: bool = True
     """Learn a state value and advantages, not Q directly."""
+    two_streams: bool = False
+    """Give the value and the advantages a hidden layer each, not one to share."""
     layer_norm: bool = True
     """Normalise the last hidden layer."""
+    head: Literal["scalar", "c51", "quantile", "iqn"] = "scalar"
+    """Learn a return's mean, the chances of fixed atoms, or fixed or drawn quantiles."""
+    noisy: bool = False
+    """Explore through learned noise in the layers after the trunk."""
+    noisy_sigma: Positive = Field(0.5, le=100)
+    """The noise's first scale, times the square root of a layer's inputs."""
+    value_rescaling: bool = False
+    """Learn values squashed to about their square root, for rewards that are not clipped."""
+    impala_width: Count = Field(2, le=16)
+    """Multiplies the IMPALA trunk's 16, 32 and 32 channels."""
+    impala_pool: Count | None = 6
+    """Max-pool the IMPALA trunk's output to a square of this side. Unset: keep all of it."""
+    impala_spectral_norm: bool = True
+    """Divide each residual convolution by its largest singular value."""
+    impala_layer_norm: bool = False
+    """Normalise each of the IMPALA trunk's three stages before its residual blocks."""
+    c51_atoms: Count = Field(51, ge=2, le=512)
+    """Evenly spaced returns that C51 gives chances to."""
+    c51_min: float | None = Field(None, ge=-1e9)
+    """C51's lowest atom. Unset: -10 for Atari games, else -100."""
+    c51_max: float | None = Field(None, le=1e9)
+    """C51's highest atom. Unset: 10 for Atari games, else 100."""
+    quantiles: Count | None = Field(None, le=512)
+    """Quantiles learned for each action. Unset: 200 fixed ones, or 8 drawn by IQN."""
+    iqn_cosines: Count = Field(64, ge=2, le=1024)
+    """Cosines that tell IQN which quantile to give."""
+
+    @property
+    def own_trunk(self) -> bool:
+        return self.trunk not in ("cnn", "impala")
+
+    @property
+    def quantile_count(self) -> int:
+        return self.quantiles or (8 if self.head == "iqn" else 200)
+
+    def c51_range(self, atari: bool) -> tuple[float, float]:
+        if self.c51_min is None or self.c51_max is None:
+            return (-10, 10) if atari else (-100, 100)
+        return self.c51_min, self.c51_max
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.own_trunk and not re.fullmatch(r"[\w.]+:[\w.]+", self.trunk):
+            raise ValueError(f"network.trunk={self.trunk!r:.80} is not cnn, impala or module:Class")
+        if self.trunk.startswith("__main__:"):
+            raise ValueError(
+                f"network.trunk={self.trunk}: other processes cannot import __main__; "
+                "move the class to a module"
+            )
+        if self.trunk != "impala":
+            _refuse_unused(self, "network.impala_", "network.trunk=impala")
+        if self.head != "c51":
+            _refuse_unused(self, "network.c51_", "network.head=c51")
+        if self.head != "iqn":
+            _refuse_unused(self, "network.iqn_", "network.head=iqn")
+        if self.head not in ("quantile", "iqn"):
+            _refuse_unused(self, "network.quantiles", "network.head=quantile or iqn")
+        if not self.noisy:
+            _refuse_unused(self, "network.noisy_", "network.noisy=true")
+        if not self.dueling:
+            _refuse_unused(self, "network.two_streams", "network.dueling=true")
+        if (self.c51_min is None) != (self.c51_max is None):
+            raise ValueError("set both of network.c51_min and network.c51_max, or neither")
+        low, high = self.c51_range(atari=True)
+        if high - low <= 1e-3 * max(abs(low), abs(high), 1e-3):  # float32 must tell atoms apart
+            raise ValueError(f"network.c51_max={high:g} must be well above network.c51_min={low:g}")
+        return self
 
 
 class LearnerConfig(Section):
@@ -30,7 +102,17 @@ class LearnerConfig(Section):
     double: bool = True
     """Let the online network pick the target's action (double Q), not the target's own max."""
     loss: Literal["squared", "huber"] = "squared"
-    """Penalty on the TD error."""
+    """Penalty on a scalar head's TD error."""
+    quantile_kappa: float = Field(1.0, ge=0)
+    """Errors below this get a squared penalty from quantile heads. 0 gives exact quantiles."""
+    munchausen: bool = False
+    """Add the action's scaled log-policy to the reward, and bootstrap from a softmax policy."""
+    munchausen_alpha: Fraction = 0.9
+    """Weight of the log-policy."""
+    munchausen_tau: float = Field(0.03, ge=1e-6)
+    """Temperature of the softmax."""
+    munchausen_policy: Literal["online", "target"] = "online"
+    """The network that gives the log-policy. The target costs one more forward pass."""
     max_grad_norm: Positive | None = 10.0
     """Clip the gradient to this norm."""
     target_period_updates: Count = 250
@@ -43,3 +125,52 @@ class LearnerConfig(Section):
     """Arithmetic of the CNN. auto: bfloat16 where the hardware has it."""
     cuda_graph: bool = True
     """On a GPU, capture the whole update as one CUDA graph."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.munchausen:
+            _refuse_unused(self, "learner.munchausen_", "learner.munchausen=true")
+        elif self.double:
+            raise ValueError(
+                "learner.munchausen=true needs learner.double=false: "
+                "its target has no greedy action for double Q to pick"
+            )
+        return self
+
+
+def check_agent(
+    network: NetworkConfig,
+    learner: LearnerConfig,
+    worker_priorities: bool,
+    clip_rewards: bool | None,
+) -> None:
+    """Refuses settings of different sections that make no sense together."""
+    if network.head != "scalar":
+        _refuse_unused(learner, "learner.loss", "network.head=scalar")
+    if network.head not in ("quantile", "iqn"):
+        _refuse_unused(learner, "learner.quantile_", "network.head=quantile or iqn")
+    if network.head == "c51" and clip_rewards is False and network.c51_min is None:
+        raise ValueError(
+            "network.head=c51 with env.clip_rewards=false needs network.c51_min and "
+            "network.c51_max, since returns beyond them are cut off"
+        )
+    other_scale = {
+        f"network.head={network.head}": network.head != "scalar",
+        "network.value_rescaling=true": network.value_rescaling,
+        "learner.munchausen=true": learner.munchausen,
+    }
+    for setting, chosen in other_scale.items():
+        if chosen and worker_priorities:
+            raise ValueError(
+                f"{setting} needs replay.first_priority=max: "
+                "its priorities are on another scale than the workers' TD errors"
+            )
+
+
+def _refuse_unused(section: Section, prefix: str, needs: str) -> None:
+    """Refuses a changed setting whose dotted key starts with `prefix`: it would have no effect."""
+    section_name = prefix.partition(".")[0]
+    for name, field in type(section).model_fields.items():
+        key, value = f"{section_name}.{name}", getattr(section, name)
+        if key.startswith(prefix) and value != field.default:
+            raise ValueError(f"{key}={str(value).lower()} has no effect without {needs}")

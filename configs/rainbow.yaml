@@ -1,0 +1,23 @@
+# Rainbow (Hessel et al. 2018): C51, noisy layers in place of ε, double Q, dueling, 3-step returns
+# and prioritized replay. The importance exponent is fixed, as in Dopamine (Castro et al. 2018).
+network:
+  head: c51
+  two_streams: true
+  layer_norm: false
+  noisy: true
+learner:
+  batch_size: 32
+  lr: 6.25e-5
+  adam_epsilon: 1.5e-4
+  n_step: 3
+  double: true
+  target_period_updates: 2000
+exploration:
+  start: 0
+  end: 0
+replay:
+  min_steps: 20_000
+  samples_per_step: 8
+  priority_exponent: 0.5
+  importance_exponent: 0.5
+  first_priority: max

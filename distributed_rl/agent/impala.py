@@ -1,0 +1,83 @@
+"""The residual trunk of IMPALA (Espeholt et al. 2018), as Clark et al. (2024) use it."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from distributed_rl.agent.layers import SpectralConvolution
+from distributed_rl.agent.trunks import active_dtype
+from distributed_rl.config.agent import NetworkConfig
+from distributed_rl.envs.spec import Spec
+
+STAGE_CHANNELS = (16, 32, 32)
+
+
+class Impala(nn.Module):
+    def __init__(self, settings: NetworkConfig, spec: Spec) -> None:
+        super().__init__()
+        colours, *sides = spec.frame_shape
+        channels = [spec.stack * colours, *(c * settings.impala_width for c in STAGE_CHANNELS)]
+        self.stages = nn.Sequential()
+        for inputs, outputs in itertools.pairwise(channels):
+            sides = [math.ceil(side / 2) for side in sides]
+            self.stages.append(Stage(settings, inputs, outputs, sides))
+        if settings.impala_pool:
+            sides = [min(side, settings.impala_pool) for side in sides]
+            self.stages.append(nn.AdaptiveMaxPool2d((sides[0], sides[1])))
+        self.features = channels[-1] * math.prod(sides)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, observation: Tensor) -> Tensor:
+        pixels = observation.flatten(1, 2).contiguous(memory_format=torch.channels_last)
+        maps = self.stages(pixels.to(active_dtype(pixels)).div_(255))
+        return maps.relu().permute(0, 2, 3, 1).flatten(1)
+
+
+class Stage(nn.Module):
+    """A convolution, a max-pool that halves each side to `sides`, and two residual blocks."""
+
+    def __init__(
+        self, settings: NetworkConfig, inputs: int, channels: int, sides: list[int]
+    ) -> None:
+        super().__init__()
+
+        def convolution() -> nn.Conv2d:
+            if settings.impala_spectral_norm:
+                return SpectralConvolution(channels)
+            return nn.Conv2d(channels, channels, kernel_size=3, padding=1)
+
+        self.entry = nn.Conv2d(inputs, channels, kernel_size=3, padding=1)
+        self.norm = nn.LayerNorm([*sides, channels]) if settings.impala_layer_norm else None
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.ReLU(), convolution(), nn.ReLU(inplace=True), convolution())
+            for _ in range(2)
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        assert self.entry.bias is not None
+        maps = halve(functional.conv2d(maps, self.entry.weight, padding=1))
+        # A maximum commutes with the bias, and after it there is a quarter as much to add to.
+        maps = maps + self.entry.bias.to(maps.dtype)[:, None, None]
+        if self.norm:
+            maps = self.norm(maps.permute(0, 2, 3, 1).float()).permute(0, 3, 1, 2).to(maps.dtype)
+        for block in self.blocks:
+            maps = block(maps).add_(maps)
+        return maps
+
+
+def halve(maps: Tensor) -> Tensor:
+    """A 3×3 max-pool with stride 2 and padding 1."""
+    if maps.requires_grad or maps.is_cuda:
+        return functional.max_pool2d(maps, kernel_size=3, stride=2, padding=1)
+    # Torch's own also finds where each maximum lies. That is slow on a CPU, and only gradients
+    # need it.
+    for _ in range(2):  # rows, then columns
+        odd = maps[:, :, 1::2]
+        maps = maps[:, :, ::2].clone()
+        maps[:, :, : odd.shape[2]].clamp_(min=odd)
+        maps[:, :, 1:].clamp_(min=odd[:, :, : maps.shape[2] - 1])
+        maps = maps.transpose(2, 3)
+    return maps

@@ -1,0 +1,72 @@
+"""Layers that torch lacks. Each draws its noise, or changes its state, in training mode only."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class NoisyLinear(nn.Linear):
+    """Factorised noise (Fortunato et al. 2018): W + σ ⊙ f(ε_out) f(ε_in)ᵀ, f(x) = sign(x) √|x|.
+
+    Each row of a batch gets its own noise, so a worker's environments explore independently.
+    """
+
+    def __init__(self, inputs: int, outputs: int, sigma: float) -> None:
+        super().__init__(inputs, outputs)
+        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, sigma / inputs**0.5))
+        self.bias_sigma = nn.Parameter(torch.full_like(self.bias, sigma / inputs**0.5))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[batch, samples, inputs] to [batch, samples, outputs]. A row's samples share noise."""
+        mean = super().forward(inputs)
+        if not self.training:
+            return mean
+        sizes = [self.in_features, self.out_features]
+        noise = torch.randn(len(inputs), 1, sum(sizes), device=inputs.device)
+        before, after = noise.abs().sqrt_().copysign_(noise).to(mean.dtype).split(sizes, -1)
+        spread = functional.linear(inputs * before, self.weight_sigma, self.bias_sigma)
+        return torch.addcmul(mean, spread, after)
+
+
+class SpectralConvolution(nn.Conv2d):
+    """A 3×3 convolution whose weight is divided by its largest singular value (Miyato et al. 2018).
+
+    Unlike torch's `spectral_norm`, it finds that value in float32 under autocast too. In bfloat16
+    the layer's scale would jump by up to 0.8% between two updates.
+    """
+
+    direction: Tensor
+    """The leading left singular vector. It travels with the weights, so every copy agrees."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels, kernel_size=3, padding=1)
+        matrix = self.weight.detach().flatten(1)
+        leading = torch.linalg.eigh(matrix @ matrix.T).eigenvectors[:, -1]
+        self.register_buffer("direction", leading.reshape(-1, 1, 1, 1).clone())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.conv2d(inputs, self.normalised_weight(), self.bias, padding=1)
+
+    def normalised_weight(self) -> Tensor:
+        # Products and sums, because autocast would round a matrix product.
+        direction = self.direction
+        if self.training:  # one step of power iteration
+            weight = self.weight.detach()
+            direction = (weight * (weight * direction).sum(0)).sum((1, 2, 3), keepdim=True)
+            direction = functional.normalize(direction, dim=0)
+            self.direction.copy_(direction)
+        return self.weight / torch.linalg.vector_norm((self.weight * direction).sum(0))
+
+
+class QuantileEmbedding(nn.Linear):
+    """IQN's φ(τ) = ReLU(Σ_i cos(π i τ) w_i + b) (Dabney et al. 2018)."""
+
+    frequencies: Tensor
+
+    def __init__(self, cosines: int, features: int) -> None:
+        super().__init__(cosines, features)
+        self.register_buffer("frequencies", torch.pi * torch.arange(cosines), persistent=False)
+
+    def forward(self, fractions: Tensor) -> Tensor:
+        """[batch, samples] to [batch, samples, features]."""
+        return super().forward((fractions[..., None] * self.frequencies).cos()).relu()
