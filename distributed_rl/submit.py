@@ -1,0 +1,154 @@
+"""Runs `drl train` on a cluster's head as a Ray job, and follows its log."""
+
+import asyncio
+import logging
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import aiohttp
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
+
+from distributed_rl.config import loading
+from distributed_rl.config.training import Config
+from distributed_rl.envs.spec import describe
+from distributed_rl.errors import InputError, RunError
+from distributed_rl.runs import mirror
+
+logger = logging.getLogger(__name__)
+
+MAX_UPLOAD_BYTES = 100 * 2**20  # the job server's own limit
+STOP_SECONDS = 600  # `ray job stop` would allow 3 for the last checkpoint, replay and the mirror
+
+
+def submit(
+    sources: Sequence[loading.Source],
+    address: str,
+    on_log: Callable[[str], None],
+    include: Sequence[str] = (),
+    flags: Sequence[str] = (),
+) -> int:
+    """Returns the job's exit status. `include` names further files that an environment needs."""
+    given = loading.stack(Config, sources)
+    _check(given)
+    uploads = dict(_own_modules()) | dict(_included(include))
+    if sum(file.stat().st_size for file in uploads.values()) > MAX_UPLOAD_BYTES:
+        raise InputError(f"the files to upload are over the limit of {MAX_UPLOAD_BYTES:,} bytes")
+    # Ray deletes the folder that a job starts in, so relative paths go under the head's home.
+    # No address: the job has its cluster's in RAY_ADDRESS, whatever a resumed run had stored.
+    command = ["drl", "train", *_flags(given | {"address": None}), *flags]
+    client = _connect(address)
+    job = _start(client, f"cd && exec {shlex.join(command)}", uploads)
+
+    where = f"--address={shlex.quote(address)} {job}"
+    goes_on = f"Follow it with `ray job logs -f {where}`; end it with `ray job stop {where}`."
+    logger.info("Submitted %s. %s", job, goes_on)
+    try:
+        return _exit_status(asyncio.run(_follow(client, job, on_log)))
+    except KeyboardInterrupt:
+        logger.info("The job goes on. %s", goes_on)
+        raise
+    except (OSError, RuntimeError, aiohttp.ClientError) as error:
+        raise RunError(f"lost sight of the job: {error}. {goes_on}") from None
+
+
+def _check(given: Mapping[str, Any]) -> None:
+    """Refuses here what the head would refuse, and imports the user's environments and network."""
+    try:
+        config = loading.build(Config, given)
+    except InputError:
+        if not (given.get("run_dir") or given.get("mirror")):
+            raise
+        # They may yet fit the stored settings of a run to be resumed, which only the head has.
+        needed = given.keys() & {"games", "held_out", "mirror", "network.trunk"}
+        config = loading.build(Config, {key: given[key] for key in needed})
+    if config.mirror:
+        mirror.check_url(config.mirror)
+    spec = describe(config.games, config.env)
+    for game in config.held_out:
+        describe([game], config.env)
+    if config.network.own_trunk:
+        from distributed_rl.agent.network import check_network  # which imports torch
+
+        check_network(config, spec)
+
+
+def _own_modules() -> Iterator[tuple[Path, Path]]:
+    """The source files imported from the current folder or PYTHONPATH, by their place in it."""
+    roots = {Path(root).resolve() for root in ["", *os.getenv("PYTHONPATH", "").split(os.pathsep)]}
+    for name, module in list(sys.modules.items()):
+        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        if file.suffix == ".py" and file.is_absolute() and not name.startswith("distributed_rl"):
+            place = Path(*file.parts[-1 - name.count(".") - (file.stem == "__init__") :])
+            if name != "__main__" and any((r / place).resolve() == file.resolve() for r in roots):
+                yield place, file
+
+
+def _included(names: Sequence[str]) -> Iterator[tuple[Path, Path]]:
+    for name in names:
+        place = Path(os.path.relpath(name))
+        if ".." in place.parts or not place.is_file():
+            raise InputError(f"include={name} is not a file under the current folder")
+        yield place, place
+
+
+def _flags(settings: Mapping[str, Any]) -> list[str]:
+    """Config files travel as flags, so that their comments stay here."""
+    return [
+        f"--{key}={','.join(map(str, value)) if isinstance(value, list) else value}"
+        for key, value in settings.items()
+    ]
+
+
+def _connect(address: str) -> JobSubmissionClient:
+    if not address.startswith(("http://", "https://")) or "@" in address:
+        raise InputError("address must be a job server's URL, such as http://127.0.0.1:8265")
+    try:
+        # Ray would let RAY_ADDRESS overrule the address that it is given.
+        with mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
+            return JobSubmissionClient(address)
+    except AuthenticationError:
+        raise InputError(
+            f"{address} needs its cluster's token, in RAY_AUTH_TOKEN or ~/.ray/auth_token"
+        ) from None
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"no Ray job server answers at {address}: {error}") from None
+
+
+def _start(client: JobSubmissionClient, entrypoint: str, uploads: Mapping[Path, Path]) -> str:
+    environment: dict[str, Any] = {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}}
+    with tempfile.TemporaryDirectory() as staging:
+        for place, file in uploads.items():
+            (staging / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, staging / place)
+        if uploads:
+            logger.info("Uploading %s.", ", ".join(sorted(map(str, uploads))))
+            environment["working_dir"] = staging  # which Ray puts on every process's import path
+        try:
+            return client.submit_job(entrypoint=entrypoint, runtime_env=environment)
+        except (OSError, RuntimeError) as error:
+            raise RunError(f"the job server did not take the job: {error}") from None
+
+
+async def _follow(
+    client: JobSubmissionClient, job: str, on_log: Callable[[str], None]
+) -> JobDetails:
+    async for text in client.tail_job_logs(job):
+        on_log(text)
+    if not (details := client.get_job_info(job)).status.is_terminal():
+        raise ConnectionError("the job server closed its log")
+    return details
+
+
+def _exit_status(job: JobDetails) -> int:
+    if job.driver_exit_code is not None:
+        return job.driver_exit_code if job.driver_exit_code >= 0 else 128 - job.driver_exit_code
+    logger.warning("The job is %s: %s", job.status.value, job.message)
+    return 143 if job.status == JobStatus.STOPPED else 1
