@@ -95,7 +95,8 @@ def _panels(experiment: Experiment) -> list[Panel]:
 
 def _maps(experiment: Experiment, results: Result, panels: list[Panel]) -> Figure:
     labels = list(results)[:MAX_MAPS]
-    height = min(0.5 + 3.7 * np.divide(*experiment.grid), 4.2) if experiment.grid else 2.9
+    cells = experiment.grid
+    height = min(0.5 + 3.7 * cells[0] / cells[1], 4.2) if cells else 2.9
     figure = Figure((3.7 * len(labels) + 1, height * len(panels)), layout="constrained")
     grid = figure.subplots(len(panels), len(labels), squeeze=False)
     values, actions = np.full((2, len(labels), len(experiment.points)), np.nan)
