@@ -65,6 +65,8 @@ class Writer:
             row = {k if k == "episode" else f"{k}/{label}": value for k, value in row.items()}
         elif "charts/episodic_return" in row:
             row |= {k: row["charts/episodic_return"] for k, axis in COPIES.items() if axis in row}
+        if "eval/step" in row and "eval/games" not in row:
+            row["eval/games"] = _table_of_means(row)
         for key in row.keys() - self._defined:
             axis = "eval/step" if key.startswith("eval/") else COPIES.get(key, "global_step")
             self._run.define_metric(key, "episode" if "episode" in row else axis)
@@ -77,16 +79,12 @@ class Writer:
             self._earlier = (self._step, time.monotonic())
 
     def evaluation(self, document: dict[str, Any], videos: list[str]) -> None:
-        games = document["games"]
-        columns = list(dict.fromkeys(key for scores in games.values() for key in scores))
-        table = [[game, *map(scores.get, columns)] for game, scores in games.items()]
-        row: Row = {"eval/games": wandb.Table(["game", *columns], table, allow_mixed_types=True)}
+        for result in document.get("history", [document]):
+            if "games" in result:
+                self.log(_evaluation_row(result))
         for video in map(Path, videos):
-            row[f"videos/{video.stem}"] = wandb.Video(str(video), format=video.suffix[1:])  # type: ignore[arg-type]
-        if not self._is_training:  # a training run has these in its rows
-            row |= {f"eval/returns/{game}": scores["mean"] for game, scores in games.items()}
-            row["eval/episodic_return"] = sum(s["mean"] for s in games.values()) / len(games)
-        self._run.log(row | {"eval/step": document.get("step", 0)})
+            media = wandb.Video(str(video), format="gif" if video.suffix == ".gif" else "mp4")
+            self._run.log({f"videos/{video.stem}": media})
 
     def checkpoint(self, path: str, alias: str) -> None:
         artifact = artifacts.pack(Path(path), self._folder, self._run.id)
@@ -141,6 +139,33 @@ def _connect(
     run = wandb.init(mode="offline", settings=settings, **options)
     _say(f"W&B is offline ({reason}), writing to {folder / 'wandb'}.")
     return run
+
+
+def _evaluation_row(result: dict[str, Any]) -> Row:
+    """A result of `drl eval`, under the names that evaluation during training uses."""
+    row: Row = {"eval/step": result["step"]}
+    table = []
+    for game, each in result["games"].items():
+        row[f"eval/{'held_out' if each['held_out'] else 'returns'}/{game}"] = each["mean"]
+        low, high = each["interval"] or (None, None)
+        figures = [each["mean"], low, high, each["human_normalized"], len(each["returns"])]
+        table.append([game, each["held_out"], *figures])
+    columns = ["game", "held_out", "mean", "low", "high", "human_normalized", "episodes"]
+    row["eval/games"] = wandb.Table(columns, table)
+    if seen := [mean for key, mean in row.items() if key.startswith("eval/returns/")]:
+        row["eval/episodic_return"] = sum(seen) / len(seen)
+    for group, each in result["aggregate"].items():
+        row |= {f"eval/{group}_{k}": v["value"] for k, v in each.items() if isinstance(v, dict)}
+    return row
+
+
+def _table_of_means(row: Row) -> wandb.Table:
+    table = [
+        [key.split("/", 2)[2], key.startswith("eval/held_out/"), mean]
+        for key, mean in row.items()
+        if key.startswith(("eval/returns/", "eval/held_out/"))
+    ]
+    return wandb.Table(["game", "held_out", "mean"], table)
 
 
 def _sync_command(folder: Path) -> str:

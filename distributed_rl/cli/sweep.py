@@ -1,0 +1,44 @@
+"""`drl sweep`"""
+
+import argparse
+import json
+import shlex
+import signal
+
+from distributed_rl.cli.flags import add_settings, given_settings
+from distributed_rl.config.sweep import SweepConfig
+from distributed_rl.config.training import Config
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "drl sweep [PRESET_OR_FILE[,...] ...] [--setting=value[,...] ...]"
+    parser.epilog = (
+        "Each comma list is an axis of the grid. --games gives a run for each game, and pong+qbert "
+        "one run on both. --run_dir is the folder that holds the runs."
+    )
+    parser.add_argument("sources", nargs="*", metavar="PRESET_OR_FILE", help="As in drl train.")
+    parser.add_argument("--dry_run", action="store_true", help="List the runs and start none.")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    add_settings(parser, SweepConfig)
+    add_settings(parser, Config)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from distributed_rl.sweep import sweep
+
+    settings = given_settings(arguments, SweepConfig) | given_settings(arguments, Config)
+    result = sweep(*arguments.sources, dry_run=arguments.dry_run, **settings)
+    if arguments.json:
+        trials = [
+            {"run_dir": str(trial.run_dir), "status": trial.status, "error": trial.error}
+            for trial in result.trials
+        ]
+        print(json.dumps({"run_dir": str(result.run_dir), "trials": trials}))
+    else:
+        for trial in result.trials:
+            print(f"{trial.status:9} {trial.run_dir.name}  {trial.error or ''}".rstrip())
+        if not arguments.dry_run:
+            print(f"To compare them: drl report {shlex.quote(str(result.run_dir))}")
+    if result.stopped_by:
+        return 128 + signal.Signals[result.stopped_by]
+    return int(any(trial.status == "failed" for trial in result.trials))

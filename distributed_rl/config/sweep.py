@@ -1,0 +1,86 @@
+"""A sweep's own settings, and the grid that its presets and flags span."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from distributed_rl import games
+from distributed_rl.config import loading
+from distributed_rl.config.fields import Count, Section
+from distributed_rl.config.training import Config
+from distributed_rl.errors import InputError
+
+MAX_TRIALS = 10_000
+NEVER_AXES = ("held_out", "run_dir", "address", "mirror", "wandb", "cluster")
+
+
+class SweepConfig(Section):
+    seeds: Count | None = Field(None, le=MAX_TRIALS)
+    """Run seeds 0 to N - 1. To choose them, give --seed a comma list."""
+    parallel: Count | None = None
+    """Most runs at a time. Unset: as many as fit."""
+
+
+class Point(NamedTuple):
+    name: str
+    """Fit for a folder, and the same each time the sweep is run."""
+    values: dict[str, Any]
+    """What `drl train` is given, by dotted key."""
+
+
+def grid(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list[Point]:
+    """Every combination of the lists among `sources` and `settings`, seed by seed.
+
+    A list may be written with commas. `pong+qbert` in `games` is one run on both.
+    """
+    given = loading.stack(Config, [settings])
+    axes = {key: _choices(key, value) for key, value in given.items()}
+    axes = dict(sorted(axes.items(), key=lambda axis: (axis[0] != "seed", axis[0])))
+    presets = [source.split(",") if isinstance(source, str) else [source] for source in sources]
+    if (count := math.prod(map(len, [*presets, *axes.values()]))) > MAX_TRIALS:
+        raise InputError(f"the grid has {count:,} runs, and the limit is {MAX_TRIALS:,}")
+
+    stacks = [
+        (
+            [Path(str(s)).stem for s, each in zip(chosen, presets, strict=True) if len(each) > 1],
+            loading.stack(Config, chosen),
+        )
+        for chosen in itertools.product(*presets)
+    ]
+    varied = [key for key in axes if len(axes[key]) > 1 and key not in ("games", "seed")]
+    points = {}
+    for chosen, (labels, stacked) in itertools.product(itertools.product(*axes.values()), stacks):
+        values = stacked | dict(zip(axes, chosen, strict=True))
+        config = loading.build(Config, values)
+        parsed = loading.flatten(config.model_dump())
+        played = "+".join(config.games) if len(config.games) <= 3 else f"{len(config.games)}-games"
+        parts = [*labels, played, *(f"{key}={parsed[key]}" for key in varied)]
+        name = re.sub(r"[^\w.,=+-]", "_", ",".join([*parts, f"seed={config.seed}"]))
+        if name in points:
+            raise InputError(f"two runs of the grid would both be named {name}")
+        if len(name.encode()) > 240:
+            raise InputError(f"the name of a run is too long for a folder: {name:.80}…")
+        points[name] = Point(name, values)
+    return list(points.values())
+
+
+def _choices(key: str, value: Any) -> list[Any]:
+    if key.partition(".")[0] in NEVER_AXES:
+        return [value]
+    if isinstance(value, str):
+        value = [item.strip(" '\"") for item in value.strip("[] ").split(",")]
+    choices = list(value) if isinstance(value, list | tuple | range) else [value]
+    if not choices or "" in choices:
+        raise InputError(f"{key} has an empty value")
+    if key != "games":
+        return choices
+    played: list[list[str]] = []
+    for choice in choices:
+        names = games.expand(choice.split("+"))
+        played += [names] if "+" in choice else [[name] for name in names]
+    return played

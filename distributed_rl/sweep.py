@@ -1,0 +1,221 @@
+"""`sweep`: trains a grid of runs on one Ray cluster, each as a `drl train` process of its own."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from distributed_rl import games, ray_session
+from distributed_rl.config import loading
+from distributed_rl.config.sweep import SweepConfig, grid
+from distributed_rl.config.training import Config
+from distributed_rl.envs.spec import describe
+from distributed_rl.errors import InputError
+from distributed_rl.runs import checkpoint, files
+from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.settings import MAY_CHANGE, resolve
+from distributed_rl.training import layout, nodes
+from distributed_rl.training.metrics import RECENT_EPISODES
+from distributed_rl.training.run import _signals as signals
+
+PROCESS_BYTES = 1.5e9  # a run's driver, learner and first worker, before any replay
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Trial:
+    run_dir: Path
+    settings: dict[str, Any]
+    config: Config
+    status: Literal["waiting", "finished", "failed", "stopped"] = "waiting"
+    error: str | None = None
+
+    @property
+    def log_file(self) -> Path:
+        return self.run_dir.parent / "logs" / f"{self.run_dir.name}.log"
+
+
+@dataclasses.dataclass(frozen=True)
+class SweepResult:
+    run_dir: Path
+    trials: list[Trial]
+    stopped_by: str | None = None
+    """SIGINT or SIGTERM, if the sweep was cut short."""
+
+
+def sweep(*sources: loading.Source, dry_run: bool = False, **settings: Any) -> SweepResult:
+    """Does what `drl sweep` does. Each list among `settings` is an axis of the grid.
+
+    `sweep("dqn", games="atari57", seeds=3, learner={"lr": [1e-4, 2.5e-4]})`
+    """
+    own = {key: settings.pop(key) for key in SweepConfig.model_fields if key in settings}
+    options = loading.build(SweepConfig, own)
+    if options.seeds and "seed" in settings:
+        raise InputError("give seeds or seed, not both")
+    trials = _trials(sources, settings | ({"seed": range(options.seeds)} if options.seeds else {}))
+    folder = trials[0].run_dir.parent
+    waiting = [trial for trial in trials if trial.status == "waiting"]
+    logger.info("%s: %d of %d runs to do.", folder, len(waiting), len(trials))
+    if dry_run or not waiting:
+        return SweepResult(folder, trials)
+
+    try:
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot use {folder} for the sweep: {error.strerror}") from None
+    address = trials[0].config.address
+    is_local = ray_session.is_local(address)
+    with ray_session.connect(address), signals() as interrupted:
+        live = [nodes.this_machine()] if is_local else nodes.with_gpu_memory(nodes.survey(), 60)
+        slots, share = share_out([trial.config for trial in waiting], live, options.parallel)
+        logger.info("%d at a time, each sized to %d CPUs and %g GPUs.", slots, *share.values())
+        _run_all(waiting, slots, share, interrupted)
+        return SweepResult(folder, trials, interrupted())
+
+
+def share_out(
+    configs: Sequence[Config], live: list[nodes.Node], parallel: int | None
+) -> tuple[int, dict[str, float]]:
+    """The most runs that fit side by side, and the `cluster` settings that each then gets."""
+    first, spec_of = configs[0], functools.cache(lambda names, env: describe(list(names), env))
+    cpus = int(sum(node.cpus for node in live))
+    gpus = sum(node.gpus for node in live) if first.learner.device != "cpu" else 0
+    gpus_each = first.learner.count if first.cluster.gpus is None else first.cluster.gpus
+    gpus_each = min(gpus, gpus_each)
+    # Learners without a GPU all run on the first node.
+    most = gpus / gpus_each if gpus_each else live[0].cpus
+    most = min(most, cpus // (first.cluster.cpus or 1), len(configs), parallel or len(configs))
+
+    def fits(config: Config, slots: int, share: dict[str, float]) -> bool:
+        sized = loading.load(Config, [config, share])
+        try:
+            plan = layout.plan(sized, spec_of(tuple(config.games), config.env), live, local=False)
+        except InputError:
+            return False
+        memory = sum(node.memory for node in live) if plan.cuda else live[0].memory
+        replay = 0 if plan.cuda and not plan.shard_actors else plan.replay_bytes
+        cores = sum(worker.cpus for worker in plan.workers)
+        return slots * cores <= cpus and slots * (replay + PROCESS_BYTES) <= memory
+
+    for slots in range(max(1, int(most)), 0, -1):
+        each = first.cluster.cpus or max(1, cpus // slots)
+        share = {"cluster.cpus": each, "cluster.gpus": gpus_each}
+        if slots == 1 or all(fits(config, slots, share) for config in configs):
+            break
+    return slots, share
+
+
+def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list[Trial]:
+    points = grid(sources, settings)
+    given = points[0].values.get("run_dir") or _default_folder(sources, settings)
+    if (folder := RunFolder(given)).holds_run():
+        raise InputError(f"{folder.path} holds a run; a sweep needs a folder of its own")
+    trials = []
+    for name, values in points:
+        values = {"wandb.group": folder.path.name[:128], **values, "run_dir": folder.path / name}
+        if mirror := values.get("mirror"):
+            values["mirror"] = f"{mirror.rstrip('/')}/{name}"
+        config = resolve([values])
+        for game in config.games + config.held_out:
+            games.check(game)
+        trial = Trial(folder.path / name, values, config)
+        _read_progress(trial)
+        trials.append(trial)
+    return trials
+
+
+def _default_folder(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> str:
+    """The same for the same experiment, also with more games, seeds or steps."""
+    free = MAY_CHANGE | {"games", "seed"}
+    flat = loading.flatten(settings)
+    fixed = [f"{k}={flat[k]}" for k in sorted(flat) if not {k, k.partition(".")[0]} & free]
+    digest = hashlib.sha256(repr([*map(str, sources), *fixed]).encode()).hexdigest()
+    return f"runs/sweep-{digest[:8]}"
+
+
+def _read_progress(trial: Trial) -> None:
+    """Marks a finished run. In a sweep, `max_minutes` is a run's budget over all invocations."""
+    config, saved = trial.config, checkpoint.all_in(trial.run_dir)
+    try:
+        counters = checkpoint.read_record(saved[-1] / checkpoint.RECORD_FILE)["counters"]
+    except (IndexError, KeyError, InputError):
+        return
+    recent, goal = counters["recent_returns"], config.stop_at_return
+    solved = (
+        goal is not None and len(recent) == RECENT_EPISODES and sum(recent) >= goal * len(recent)
+    )
+    left = config.max_minutes and config.max_minutes - counters["seconds"] / 60
+    if counters["steps"] >= config.total_steps or solved or (left is not None and left <= 0):
+        trial.status = "finished"
+    elif left:
+        trial.settings["max_minutes"] = left
+
+
+def _run_all(
+    trials: list[Trial], slots: int, share: dict[str, float], interrupted: Callable[[], str | None]
+) -> None:
+    queue = collections.deque(trials)
+    running: dict[subprocess.Popen[bytes], Trial] = {}
+    is_stopping = False
+    try:
+        while running or (queue and not interrupted()):
+            if interrupted() and not is_stopping:
+                logger.info("Stopping %d run(s), each with a checkpoint.", len(running))
+                is_stopping = True
+                for process in running:
+                    process.terminate()
+            while queue and len(running) < slots and not is_stopping:
+                trial = queue.popleft()
+                running[_launch(trial, share)] = trial
+            time.sleep(0.1)
+            for process in [process for process in running if process.poll() is not None]:
+                _conclude(running.pop(process), process.returncode, is_stopping)
+    finally:
+        for process in running:
+            process.kill()
+            process.wait()
+
+
+def _launch(trial: Trial, share: dict[str, float]) -> subprocess.Popen[bytes]:
+    flags = [
+        f"--{key}={','.join(value) if isinstance(value, list | tuple) else value}"
+        for key, value in (trial.settings | share | {"address": None}).items()
+    ]
+    address = ray_session.ray.get_runtime_context().gcs_address
+    environment = os.environ | {"RAY_ADDRESS": address, "PYTHONPATH": os.pathsep.join(sys.path)}
+    if address.startswith("127."):
+        environment |= ray_session._LOCAL_ENVIRONMENT
+    logger.info("Starting %s.", trial.run_dir.name)
+    with trial.log_file.open("ab") as log:
+        return subprocess.Popen(
+            [sys.executable, "-m", "distributed_rl", "train", *flags],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=environment,
+            start_new_session=True,  # a Ctrl-C reaches it once, through the sweep
+        )
+
+
+def _conclude(trial: Trial, exit_status: int, is_stopping: bool) -> None:
+    if exit_status == 0:
+        trial.status = "finished"
+        if "checkpoint.save_replay" not in trial.settings:  # gigabytes that only a resume reads
+            files.remove(trial.run_dir / "replay")
+    elif is_stopping:
+        trial.status = "stopped"
+    else:
+        trial.status = "failed"
+        trial.error = f"exit status {exit_status}; see {trial.log_file}"
+    logger.info(
+        "%s %s%s.", trial.run_dir.name, trial.status, f": {trial.error}" * bool(trial.error)
+    )
