@@ -23,10 +23,11 @@ os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 import ray
 import ray._private.utils
 
-_LOCAL_ENVIRONMENT = {
+LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps Linux on loopback too
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads task events
+    "RAY_worker_niceness": "0",  # or any other program starves the run
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
@@ -54,7 +55,8 @@ def connect(address: str | None = None) -> Iterator[None]:
         yield
         return
     try:
-        with warnings.catch_warnings():
+        # The listener would print each actor's death on standard output; we log it ourselves.
+        with warnings.catch_warnings(), mock.patch("ray._private.worker.listen_error_messages"):
             warnings.simplefilter("ignore", FutureWarning)
             if is_local(address):
                 _start_local()
@@ -72,7 +74,7 @@ def _start_local() -> None:
         ray._private.services.ConsolePopen, start_new_session=sys.platform == "linux"
     )
     with (
-        mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT),
+        mock.patch.dict(os.environ, LOCAL_ENVIRONMENT),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # This process, started even with the dashboard off, is what queries the metadata addresses.
         mock.patch("ray._private.node.Node.start_api_server"),
@@ -90,6 +92,7 @@ def _join(address: str) -> None:
         if address != "auto":  # Ray itself would retry a wrong address for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address=address, **_QUIET)
+        with mock.patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL="fatal"):
+            ray.init(address=address, **_QUIET)
     except (OSError, ValueError, OverflowError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cannot join a Ray cluster at {address}: {error}") from None

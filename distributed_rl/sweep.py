@@ -24,7 +24,7 @@ from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.settings import MAY_CHANGE, resolve
 from distributed_rl.training import layout, nodes
 from distributed_rl.training.metrics import RECENT_EPISODES
-from distributed_rl.training.run import _signals as signals
+from distributed_rl.training.run import signals as signals
 
 PROCESS_BYTES = 1.5e9  # a run's driver, learner and first worker, before any replay
 
@@ -193,7 +193,7 @@ def _launch(trial: Trial, share: dict[str, float]) -> subprocess.Popen[bytes]:
     address = ray_session.ray.get_runtime_context().gcs_address
     environment = os.environ | {"RAY_ADDRESS": address, "PYTHONPATH": os.pathsep.join(sys.path)}
     if address.startswith("127."):
-        environment |= ray_session._LOCAL_ENVIRONMENT
+        environment |= ray_session.LOCAL_ENVIRONMENT
     logger.info("Starting %s.", trial.run_dir.name)
     with trial.log_file.open("ab") as log:
         return subprocess.Popen(

@@ -118,7 +118,7 @@ class Learner:
 
     def load(self, weights: Weights, training_state: Weights | None = None) -> None:
         """The inverse of `state`. With weights alone, the target starts as their copy."""
-        self.online.load_state_dict({k: as_tensor(v, self._device) for k, v in weights.items()})
+        self.online.load(weights)
         self._sync_target()
         if training_state is not None:
             for name, tensor in self._training_state().items():

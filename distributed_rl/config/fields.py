@@ -28,7 +28,7 @@ def _split(value: Any) -> Any:
 
 
 def _canonical_games(names: list[str]) -> list[str]:
-    return list(dict.fromkeys(games.canonical(name.strip()) for name in names))
+    return list(dict.fromkeys(map(games.canonical, games.expand([name.strip() for name in names]))))
 
 
 _NOTHING = ("", "~", "null", "none")

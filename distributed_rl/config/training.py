@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from distributed_rl.config.agent import LearnerConfig, NetworkConfig
+from distributed_rl.config.agent import LearnerConfig, NetworkConfig, check_agent
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.config.evaluation import PeriodicEvalConfig
 from distributed_rl.config.fields import Count, Fraction, Games, Positive, Section, Whole
@@ -91,7 +91,7 @@ class Config(Section):
     run_dir: str | None = None
     """The run folder; one that holds a run is resumed. Unset: a new folder under runs/."""
     init_from: str | None = None
-    """A checkpoint or run folder whose weights to start from."""
+    """A checkpoint, run folder or W&B artifact (entity/project/name:alias) to start from."""
     total_steps: Count = 50_000_000
     """Stop after this many steps, over all invocations."""
     max_minutes: Positive | None = None
@@ -125,6 +125,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         replay, learner, workers = self.replay, self.learner, self.workers
+        from_workers = replay.first_priority == "worker" and replay.priority_exponent > 0
+        check_agent(self.network, learner, from_workers, self.env.clip_rewards)
         if both := [game for game in self.games if game in self.held_out]:
             raise ValueError(f"{', '.join(both)} cannot be in both games and held_out")
         for key, limit in ("replay.capacity", replay.capacity), ("total_steps", self.total_steps):

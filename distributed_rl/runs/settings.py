@@ -1,10 +1,12 @@
 """A training run's settings: what the user gave, on top of what its folder already holds."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from distributed_rl.config import loading
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
+from distributed_rl.runs import mirror
 from distributed_rl.runs.folder import RunFolder
 
 # Settings, or sections of them, that say how long and where a run goes, not what it learns.
@@ -17,13 +19,12 @@ MAY_CHANGE = {
 
 
 def resolve(sources: Sequence[loading.Source]) -> Config:
-    """The run's settings. If `run_dir` holds a run, its saved settings replace the defaults."""
+    """The run's settings. Those saved in its folder or mirror replace the defaults."""
     given = loading.stack(Config, sources)
-    run_dir = given.get("run_dir")
-    if not run_dir or not (folder := RunFolder(run_dir)).holds_run():
+    place, stored = _stored(given)
+    if not stored:
         return loading.build(Config, given)
 
-    stored = loading.stack(Config, [folder.config_file])
     config = loading.build(Config, stored | given)
     before, after = (
         loading.flatten(c.model_dump()) for c in (loading.build(Config, stored), config)
@@ -35,7 +36,19 @@ def resolve(sources: Sequence[loading.Source]) -> Config:
     ]
     if changes:
         raise InputError(
-            f"{folder.path} holds a run, and resuming it cannot change {', '.join(changes)}; "
-            "use another run_dir"
+            f"{place} holds a run, and resuming it cannot change {', '.join(changes)}; "
+            "start a new run elsewhere"
         )
     return config
+
+
+def _stored(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Where a run to resume is, and its settings; these are empty if there is none."""
+    places = loading.build(Config, {key: given.get(key) for key in ("run_dir", "mirror")})
+    if places.mirror:
+        mirror.check_url(places.mirror)
+    if places.run_dir and "://" in places.run_dir:
+        raise InputError("run_dir is a local folder; give the URL as --mirror")
+    if places.run_dir and (folder := RunFolder(places.run_dir)).holds_run():
+        return str(folder.path), loading.stack(Config, [folder.config_file])
+    return (places.mirror, mirror.stored_settings(places.mirror)) if places.mirror else ("", {})

@@ -64,7 +64,7 @@ class Coordinator:
                 self._check_capacity()
                 self._dispatch()
                 self._poll()
-            self._stop()
+            self._stop(hurry=reason.startswith("SIG"))
             return reason
         finally:
             self._saver.close()
@@ -101,10 +101,10 @@ class Coordinator:
             self._capacity.check()
         except (InputError, RunError):
             if self._learners.ready:
-                self._stop()
+                self._stop(hurry=True)
             raise
 
-    def _stop(self) -> None:
+    def _stop(self, hurry: bool) -> None:
         """Lets what is under way land, then saves a checkpoint and replay that agree."""
         self._workers.abandon()
         deadline = time.monotonic() + 2 * self._config.cluster.call_timeout_seconds
@@ -115,7 +115,7 @@ class Coordinator:
                 self._save()
             self._poll()
         self._saver.poll(wait=True)
-        self._outputs.finish_evaluation()
+        self._outputs.finish_evaluation(wait=not hurry)
         self._log()
         if self._config.checkpoint.save_replay and self._counters.steps:
             path = saved_replay.path_for(self._run, self._counters.steps)

@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 
+from distributed_rl.agent.network import check_network
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
-from distributed_rl.runs import checkpoint, files
+from distributed_rl.runs import artifacts, checkpoint, files
 from distributed_rl.runs.checkpoint import Checkpoint, Counters
 from distributed_rl.runs.folder import RunFolder
 
@@ -31,7 +32,7 @@ def start(config: Config, spec: Spec, folder: RunFolder) -> Start:
     if not config.init_from:
         return Start(config, folder, Counters(), config.games)
 
-    parent = checkpoint.read(checkpoint.find(config.init_from))
+    parent = checkpoint.read(artifacts.resolve(config.init_from))
     _check_fits(parent, config, spec, f"init_from={config.init_from}")
     if seen := [game for game in config.held_out if game in parent.trained_on]:
         raise InputError(f"{', '.join(seen)} cannot be held out: {config.init_from} trained on it")
@@ -66,3 +67,4 @@ def _check_fits(saved: Checkpoint, config: Config, spec: Spec, name: str) -> Non
         f"--network.{key}={theirs[key]}" for key in ours if theirs[key] != ours[key]
     ]:
         raise InputError(f"{name} has another network; it needs {' '.join(differences)}")
+    check_network(config, spec, saved.network)

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from distributed_rl import games, ray_session
+from distributed_rl.agent.network import check_network
 from distributed_rl.config.loading import Source
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.errors import RunError
-from distributed_rl.runs import checkpoint
+from distributed_rl.runs import checkpoint, mirror
 from distributed_rl.runs.folder import Row, RunFolder
 from distributed_rl.runs.settings import resolve
 from distributed_rl.training import layout, nodes, resume
@@ -52,6 +53,7 @@ def train(
     spec = describe(resolved.games, resolved.env)
     for game in resolved.held_out:
         games.check(game)
+    check_network(resolved, spec)
     local = ray_session.is_local(resolved.address)
     plan = layout.plan(resolved, spec, [nodes.this_machine()], local=True) if local else None
 
@@ -59,6 +61,8 @@ def train(
     folder = RunFolder(resolved.run_dir) if resolved.run_dir else RunFolder.fresh(label)
     resolved = resolved.model_copy(update={"run_dir": str(folder.path)})
     with folder.lock():
+        if resolved.mirror:
+            mirror.restore(folder, resolved.mirror)
         start = resume.start(resolved, spec, folder)
         counters = start.counters
         if counters.steps >= resolved.total_steps:
@@ -86,7 +90,7 @@ def _run(
     on_row: Callable[[Row], None],
 ) -> str:
     config, folder, steps = start.config, start.folder, start.counters.steps
-    with ray_session.connect(config.address), _signals() as interrupted:
+    with ray_session.connect(config.address), signals() as interrupted:
         if plan is None:
             live = nodes.with_gpu_memory(nodes.survey(), config.cluster.start_timeout_seconds)
             plan = layout.plan(config, spec, live, local=False)
@@ -111,7 +115,7 @@ def _run(
 
 
 @contextlib.contextmanager
-def _signals() -> Iterator[Callable[[], str | None]]:
+def signals() -> Iterator[Callable[[], str | None]]:
     """Yields a function that names the signal received, if any. A second Ctrl-C stops at once."""
     received: list[str] = []
 
