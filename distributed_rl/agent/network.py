@@ -129,7 +129,7 @@ class QNetwork(nn.Module):
         if settings.head == "scalar":
             return 1
         if settings.head == "c51":
-            atoms = torch.linspace(*settings.c51_range(spec.atari), settings.c51_atoms)
+            atoms = torch.linspace(*settings.c51_range(spec.pixels), settings.c51_atoms)
             self.register_buffer("atoms", atoms, persistent=False)
             return len(atoms)
         count = settings.quantile_count

@@ -1,7 +1,7 @@
 """The agent: its network and its update rule."""
 
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -35,15 +35,15 @@ class NetworkConfig(Section):
     """Divide each residual convolution by its largest singular value."""
     impala_layer_norm: bool = False
     """Normalise each of the IMPALA trunk's three stages before its residual blocks."""
-    c51_atoms: Count = Field(51, ge=2, le=512)
+    c51_atoms: Annotated[Count, Field(ge=2, le=512)] = 51
     """Evenly spaced returns that C51 gives chances to."""
     c51_min: float | None = Field(None, ge=-1e9)
-    """C51's lowest atom. Unset: -10 for Atari games, else -100."""
+    """C51's lowest atom. Unset: -10 for pictures, -100 for vectors."""
     c51_max: float | None = Field(None, le=1e9)
-    """C51's highest atom. Unset: 10 for Atari games, else 100."""
+    """C51's highest atom. Unset: 10 for pictures, 100 for vectors."""
     quantiles: Count | None = Field(None, le=512)
     """Quantiles learned for each action. Unset: 200 fixed ones, or 8 drawn by IQN."""
-    iqn_cosines: Count = Field(64, ge=2, le=1024)
+    iqn_cosines: Annotated[Count, Field(ge=2, le=1024)] = 64
     """Cosines that tell IQN which quantile to give."""
 
     @property
@@ -54,9 +54,9 @@ class NetworkConfig(Section):
     def quantile_count(self) -> int:
         return self.quantiles or (8 if self.head == "iqn" else 200)
 
-    def c51_range(self, atari: bool) -> tuple[float, float]:
+    def c51_range(self, pixels: bool) -> tuple[float, float]:
         if self.c51_min is None or self.c51_max is None:
-            return (-10, 10) if atari else (-100, 100)
+            return (-10, 10) if pixels else (-100, 100)
         return self.c51_min, self.c51_max
 
     @model_validator(mode="after")
@@ -82,7 +82,7 @@ class NetworkConfig(Section):
             _refuse_unused(self, "network.two_streams", "network.dueling=true")
         if (self.c51_min is None) != (self.c51_max is None):
             raise ValueError("set both of network.c51_min and network.c51_max, or neither")
-        low, high = self.c51_range(atari=True)
+        low, high = self.c51_range(pixels=True)
         if high - low <= 1e-3 * max(abs(low), abs(high), 1e-3):  # float32 must tell atoms apart
             raise ValueError(f"network.c51_max={high:g} must be well above network.c51_min={low:g}")
         return self

@@ -1,0 +1,71 @@
+"""Settings, inputs and users' networks that the tests of the agent's variants share."""
+
+import torch
+from torch import nn
+
+from distributed_rl.config.loading import load
+from distributed_rl.config.training import Config
+from distributed_rl.envs.spec import Spec
+from distributed_rl.replay.batch import Batch
+
+CPU = torch.device("cpu")
+PICTURES = Spec((1, 44, 38), stack=4, actions=5, atari=True)
+VECTORS = Spec((3,), stack=1, actions=5, atari=False)
+MUNCHAUSEN = {"munchausen": True, "double": False}
+
+
+def configure(*presets, learner=(), **network):
+    changes = {"network": network, "learner": dict(learner), "replay.first_priority": "max"}
+    return load(Config, [*presets, changes])
+
+
+def observations(spec, count):
+    shape = (count, spec.stack, *spec.frame_shape)
+    return torch.randint(256, shape, dtype=torch.uint8) if spec.pixels else torch.randn(shape)
+
+
+def random_batch(spec, count):
+    """The last action is never legal."""
+    return Batch(
+        observation=observations(spec, count),
+        action=torch.randint(spec.actions - 1, (count,)),
+        reward=torch.randn(count),
+        discount=torch.full((count,), 0.9),
+        next_observation=observations(spec, count),
+        legal=(torch.arange(spec.actions) < spec.actions - 1).repeat(count, 1),
+        probability=torch.rand(count) + 0.1,
+        key=torch.arange(count),
+    )
+
+
+class SmallConvolution(nn.Sequential):
+    def __init__(self, shape):
+        super().__init__(nn.Conv2d(shape[0], 16, kernel_size=8, stride=4), nn.ReLU())
+
+
+class Stateful(nn.Sequential):
+    """Has state, randomness and a layer whose size is found by its first call."""
+
+    def __init__(self, shape):
+        super().__init__(nn.Flatten(), nn.LazyLinear(12), nn.BatchNorm1d(12), nn.Dropout(0.2))
+
+
+class Unchanged(nn.Identity):
+    def __init__(self, shape):
+        super().__init__()
+        self.shape = shape
+
+
+class WrongSize(nn.Linear):
+    def __init__(self, shape):
+        super().__init__(99, 4)
+
+
+class TwoResults(Unchanged):
+    def forward(self, inputs):
+        return inputs, inputs
+
+
+class LosesTheBatch(Unchanged):
+    def forward(self, inputs):
+        return inputs.flatten()

@@ -1,0 +1,213 @@
+"""A captured update must do what an eager one does.
+
+Each test runs on a GPU with a CUDA graph, and on the CPU with a recording that has a graph's
+limits: no Python runs again, and every tensor stays where it was.
+"""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from distributed_rl.agent.graph import undone
+from distributed_rl.agent.learner import Learner
+from distributed_rl.replay.segments import SegmentWriter
+from distributed_rl.replay.shard import Shard
+from tests.agent.examples import MUNCHAUSEN, PICTURES, configure, observations, random_batch
+
+BATCH = 4
+SMALL = {
+    "network.hidden": 32,
+    "learner": {"batch_size": BATCH, "target_period_updates": 3},
+    "replay.segment_steps": 64,
+}
+AGENTS = {
+    **{preset: configure(preset, SMALL) for preset in ("dqn", "classic", "rainbow", "strong")},
+    "the_rest": configure(
+        SMALL,
+        learner=MUNCHAUSEN | {"munchausen_policy": "target"},
+        trunk="impala",
+        impala_width=1,
+        impala_layer_norm=True,
+        head="quantile",
+        value_rescaling=True,
+    ),
+    "own_trunk": configure(SMALL, trunk="tests.agent.examples:Stateful"),
+}
+no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+devices = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, no_gpu])]
+)
+
+
+class Recording(TorchDispatchMode):
+    """Stands in for `Captured` on the CPU, and refuses what a CUDA graph cannot hold."""
+
+    def __init__(self, function, state):
+        super().__init__()
+        self.calls = []
+        # A tensor made without a device lands on "meta", and fails where it meets a real one.
+        with undone(state), torch.device("meta"), self:
+            self.output = function()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name, inputs = operator.overloadpacket.__name__, (args, kwargs or {})
+        assert torch.Tag.data_dependent_output not in operator.tags, f"{name} waits for the device"
+        assert name != "lift_fresh", "a tensor is made from data on the host"
+        if name in ("index", "index_put_"):
+            assert all(i is None or i.dtype != torch.bool for i in args[1]), "a mask as an index"
+        else:
+            assert torch.Tag.dynamic_output_shape not in operator.tags, f"{name} varies in shape"
+        pinned = tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
+        result = operator(*args, **inputs[1])
+        only_views = operator.is_view or torch.Tag.inplace_view in operator.tags
+        if operator.namespace == "aten" and not only_views:
+            outputs = [y.detach() if torch.is_tensor(y) else None for y in tree_leaves(result)]
+            self.calls.append((operator, *pinned, outputs))
+        return result
+
+    @torch.no_grad()
+    def __call__(self):
+        for operator, args, kwargs, outputs in self.calls:
+            for output, value in zip(outputs, tree_leaves(operator(*args, **kwargs)), strict=True):
+                if output is not None and output.data_ptr() != value.data_ptr():
+                    output.copy_(value)
+        return self.output
+
+    def changed_storages(self):
+        """Those that are written to, but were not made by the function."""
+        made, changed = set(), set()
+        for operator, args, _, outputs in self.calls:
+            for argument, value in zip(operator._schema.arguments, args, strict=False):
+                if argument.alias_info and argument.alias_info.is_write:
+                    changed |= storages(tree_leaves(value))
+            if not operator._schema.is_mutable:
+                made |= storages(outputs) - storages(tree_leaves(args))
+        return changed - made
+
+
+class RecordedLearner(Learner):
+    def _run(self, update):
+        self._captured = self._captured or Recording(update, self.mutable_tensors())
+        return super()._run(self._captured)
+
+
+def storages(values):
+    return {value.untyped_storage().data_ptr() for value in values if torch.is_tensor(value)}
+
+
+def segments(config, count):
+    legal = np.tile(np.arange(PICTURES.actions) < 4, (count, 1))
+    writer = SegmentWriter(PICTURES, legal, config.segment_steps, config.learner.n_step, 0.9)
+    while not writer.full:
+        ended = torch.rand(count).numpy() < 0.05
+        frame = observations(PICTURES, count)[:, 0].numpy()
+        writer.observe(frame, torch.randn(count).numpy(), ended, ended)
+        writer.act(torch.randint(4, (count,)).numpy(), np.zeros(legal.shape))
+    return writer.cut()
+
+
+def build(config, device, captured, with_shard):
+    torch.manual_seed(0)
+    settings = config.learner.model_copy(update={"cuda_graph": captured})
+    config, device = config.model_copy(update={"learner": settings}), torch.device(device)
+    shard = Shard(config, PICTURES, 1024, device) if with_shard else None
+    if shard:
+        shard.add(segments(config, 12))
+    kind = RecordedLearner if captured and device.type == "cpu" else Learner
+    return kind(config, PICTURES, device, shard)
+
+
+def one_update(learner, seed):
+    torch.manual_seed(seed)
+    if learner.shard:
+        return learner.train(1)
+    return learner.train_on([random_batch(PICTURES, BATCH).to_numpy()])[0]
+
+
+def snapshot(learner):
+    return [tensor.clone() for tensor in learner.mutable_tensors()]
+
+
+def restore(learner, values):
+    for tensor, value in zip(learner.mutable_tensors(), values, strict=True):
+        tensor.copy_(value)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+        lambda x: x + torch.tensor([1.0, 2.0], device=x.device),
+        lambda x: x + torch.arange(2),
+    ],
+)
+def test_the_recording_refuses_what_a_graph_cannot_hold(function):
+    ones = torch.ones(2)
+    with pytest.raises((AssertionError, RuntimeError)):
+        Recording(lambda: function(ones), [])
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_an_update_changes_no_tensor_that_the_learner_does_not_list(agent):
+    learner = build(AGENTS[agent], "cpu", captured=False, with_shard=True)
+    listed = storages(learner.mutable_tensors())
+    changed = Recording(learner.sample_and_update, learner.mutable_tensors()).changed_storages()
+    assert storages(learner.online.parameters()) <= changed <= listed
+    assert storages(learner.mutable_tensors()) == listed
+
+
+@devices
+@pytest.mark.parametrize("placement", ["learner", "actors"])
+@pytest.mark.parametrize("agent", AGENTS)
+def test_captured_and_eager_updates_agree_with_other_allocations_between(agent, placement, device):
+    config, with_shard = AGENTS[agent], placement == "learner"
+    eager, captured = (build(config, device, flag, with_shard) for flag in (False, True))
+    for learner in eager, captured:
+        one_update(learner, 0)
+    steps = [value for name, value in captured.state()[1].items() if name.endswith(".step")]
+    assert steps and all(step == 1 for step in steps), "the capture's warm-up was not undone"
+
+    for seed in range(1, 200 if device == "cuda" else 5):
+        if with_shard and seed % 2 == 0:
+            fresh = segments(config, 3)
+            for learner in eager, captured:
+                learner.shard.add(fresh)
+        # A GPU sums in no fixed order. Each pair of updates starts equal, so rounding cannot grow.
+        restore(captured, before := snapshot(eager))
+        if seed % 20 == 1:
+            gc.collect()
+        litter = [torch.full((4**n,), torch.nan, device=device) for n in range(11) for _ in "ab"]
+        assert one_update(captured, seed) == pytest.approx(one_update(eager, seed), rel=0.02)
+        assert all(tensor.isnan().all() for tensor in litter)
+        for start, expected, actual in zip(
+            before, snapshot(eager), snapshot(captured), strict=True
+        ):
+            change, gap = ((expected - other).double().norm() for other in (start, actual))
+            assert gap <= (0.1 * change + 1e-6 if device == "cuda" else 0)
+
+
+@devices
+@pytest.mark.parametrize(
+    ("config", "random"),
+    [
+        (AGENTS["dqn"], False),
+        (AGENTS["rainbow"], True),
+        (AGENTS["strong"], True),
+        (configure(SMALL, head="iqn"), True),
+    ],
+    ids=["neither", "noise", "both", "quantiles"],
+)
+def test_each_replay_draws_fresh_noise_and_quantiles(config, random, device):
+    learner = build(config, device, captured=True, with_shard=False)
+    same_rows = random_batch(PICTURES, 1).to_numpy().take(np.zeros(BATCH, int))
+    before, losses = snapshot(learner), set()
+    for _ in range(4):
+        restore(learner, before)
+        losses.add(learner.train_on([same_rows])[0].loss)
+    assert len(losses) == (4 if random else 1)
