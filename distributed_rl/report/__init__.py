@@ -1,0 +1,1 @@
+"""`drl report`: run folders as one self-contained HTML page."""
