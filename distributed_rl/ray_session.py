@@ -28,6 +28,7 @@ LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads task events
     "RAY_worker_niceness": "0",  # or any other program starves the run
+    "RAY_BACKEND_LOG_LEVEL": "error",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }

@@ -163,6 +163,10 @@ class Learner:
         return state
 
     def _report(self, updates: int) -> LearnerReport:
+        if self._device.type == "cuda":  # sleep until the GPU is done: spinning takes a core
+            done = torch.cuda.Event(blocking=True)
+            done.record()
+            done.synchronize()
         report = LearnerReport(*(self._sums / updates).tolist())
         self._sums.zero_()
         return report

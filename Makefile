@@ -1,0 +1,33 @@
+# `make demo` and `make test` set up .venv first. Choose another interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test check setup peers benchmark
+
+demo: setup
+	$(BIN)/drl train pong --max_minutes=4
+
+test: setup
+	$(BIN)/python -m pytest
+
+check: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+benchmark: setup peers
+	$(BIN)/python -m benchmarks.throughput --float32
+
+setup: .venv/.installed
+peers: .venv-peers/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-peers/.installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@

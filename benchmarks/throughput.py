@@ -1,0 +1,111 @@
+"""Steps a second at equal work: us, the peers, and the ceilings, in turn on this machine.
+
+python -m benchmarks.throughput [--game=pong] [--batch_size=256] [--samples_per_step=8]
+
+Everyone runs textbook DQN (our `classic`) with the same network, in steady state. A peer runs with
+our channels-last bfloat16 network and `torch.compile`; with --float32, also in its own float32.
+"""
+
+import argparse
+import json
+import tempfile
+from typing import Any
+
+import torch
+
+from benchmarks.processes import CORES, hardware, ours, peer, result
+from distributed_rl.runs.folder import RunFolder
+
+PEERS = {"torchrl": "torchrl_dqn.py", "sb3": "sb3_dqn.py", "rllib": "rllib_dqn.py"}
+FLOAT32 = json.dumps({"bfloat16": False})
+START_MINUTES = 0.25  # start-up and warm-up, which are not timed
+# As in peers/workload.py.
+EQUAL_WORK = [
+    *("--replay.capacity=100000", "--replay.min_steps=1000", "--exploration.start=0.01"),
+    *("--wandb.mode=disabled", "--eval.period_steps=null", "--checkpoint.save_replay=false"),
+]
+
+
+def time_us(settings: list[str], batch_size: int, seconds: float) -> dict[str, Any]:
+    """Runs `drl train`, and reads its metrics over the last `seconds`."""
+    with tempfile.TemporaryDirectory() as folder:
+        limits = (f"--max_minutes={START_MINUTES + seconds / 60}", "--log_period_seconds=0.01")
+        run = (*settings, *EQUAL_WORK, *limits, f"--run_dir={folder}", "--json")
+        result(ours("distributed_rl", "train", *run))
+        rows = [row for row in RunFolder(folder).rows()[:-1] if row["updates"]][2:]
+    # A row is written as a round of steps arrives, so the window holds whole rounds.
+    rows = [row for row in rows if row["wall_time"] >= rows[-1]["wall_time"] - seconds]
+    steps, updates, elapsed = (
+        rows[-1][k] - rows[0][k] for k in ("global_step", "updates", "wall_time")
+    )
+    return {
+        "name": "distributed-rl",
+        "steps_per_second": steps / elapsed,
+        "updates_per_second": updates / elapsed,
+        "samples_per_step": updates * batch_size / steps,
+    }
+
+
+def time_ceilings(settings: list[str], seconds: float) -> dict[str, float]:
+    def alone(part: str, *cores: int | None) -> float:
+        pins = [[] if core is None else [f"--core={core}"] for core in cores]
+        arguments = (part, *settings, f"--seconds={seconds}")
+        processes = [ours("benchmarks.ceilings", *arguments, *pin) for pin in pins]
+        return sum(result(process)["per_second"] for process in processes)
+
+    return {
+        "emulator, all cores, steps/s": alone("emulator", *CORES),
+        "emulator, one core, steps/s": alone("emulator", CORES[-1]),
+        "worker, one core, steps/s": alone("worker", CORES[-1]),
+        "learner, samples/s": alone("learner", None),
+    }
+
+
+def report(flags: argparse.Namespace, runs: list[dict], ceilings: dict[str, float]) -> None:
+    print(f"{flags.game}, batch {flags.batch_size}, on {hardware()}")
+    print(f"{'':28}{'steps/s':>9}{'updates/s':>11}{'samples/step':>14}{'we are':>8}")
+    for run in runs:
+        speed, ratio = run["steps_per_second"], run["samples_per_step"]
+        unequal = "" if abs(ratio / flags.samples_per_step - 1) <= 0.05 else "  (unequal work)"
+        print(
+            f"{run['name']:28}{speed:9,.0f}{run['updates_per_second']:11,.1f}{ratio:14.2f}"
+            f"{runs[0]['steps_per_second'] / speed:7.2f}×{unequal}"
+        )
+    for name, value in ceilings.items():
+        print(f"{name:30}{value:7,.0f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--game", default="pong")
+    parser.add_argument("--batch_size", type=int, default=256)
+    parser.add_argument("--samples_per_step", type=float, default=8)
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--float32", action="store_true")
+    parser.add_argument("--no_ceilings", action="store_true")
+    parser.add_argument("--preset", default="classic", help="Only classic does the peers' work.")
+    parser.add_argument("--json", action="store_true")
+    flags, extra = parser.parse_known_args()  # the rest are settings for our run
+
+    settings = [flags.preset, f"--games={flags.game}", f"--learner.batch_size={flags.batch_size}"]
+    settings += [f"--replay.samples_per_step={flags.samples_per_step}", *extra]
+    runs = [time_us(settings, flags.batch_size, flags.seconds)]
+    work = [
+        f"--{k}={vars(flags)[k]}" for k in ("game", "batch_size", "samples_per_step", "seconds")
+    ]
+    work.append(f"--device={'cuda' if torch.cuda.is_available() else 'cpu'}")
+    for name in flags.peers:
+        runs.append(result(peer(PEERS[name], *work)))
+        if flags.float32:
+            plain = result(peer(PEERS[name], *work, f"--tune={FLOAT32}"))
+            runs.append(plain | {"name": f"{plain['name']}, float32"})
+    ceilings = {} if flags.no_ceilings else time_ceilings(settings, flags.seconds / 4)
+    if flags.json:
+        print(json.dumps({"hardware": hardware(), "runs": runs, "ceilings": ceilings}))
+    else:
+        report(flags, runs, ceilings)
+
+
+if __name__ == "__main__":
+    main()

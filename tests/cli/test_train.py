@@ -1,0 +1,100 @@
+"""`drl train` as a process."""
+
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from distributed_rl.cli.main import COMMANDS, main
+from distributed_rl.runs import checkpoint
+from distributed_rl.runs.folder import RunFolder
+
+DRL = [sys.executable, "-m", "distributed_rl"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trian", "did you mean 'train'"),
+        ("train pnog", "did you mean 'pong'"),
+        ("train missing.yaml", "cannot read missing.yaml"),
+        ("train --learner.rl=1", "did you mean 'learner.lr'"),
+        ("train --seed", "expected one argument"),
+        ("train --seed=-1", "seed='-1'"),
+        ("train --games=brekout", "did you mean 'breakout'"),
+        ("train --games=CartPole", "did you mean 'CartPole-v"),
+        ("train --held_out=alein", "did you mean 'alien'"),
+        ("train --games=combat", "two players"),
+        ("train --games=nowhere:Env-v0", "cannot import 'nowhere'"),
+        ("train --games=Pendulum-v1", "continuous"),
+        ("train --games=pong,CartPole-v1", "cannot share a network"),
+        ("train --replay.capacity=1e10", "GB of memory"),
+        ("train debug --init_from=nothing", "nothing does not exist"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(
+    arguments, message, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments.split()) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_printed_settings_are_a_config_file(capsys, tmp_path):
+    assert main(["train", "pong", "--learner.lr", "1e-4", "debug", "--print_config"]) == 0
+    (tmp_path / "my.yaml").write_text(printed := capsys.readouterr().out)
+    assert main(["train", str(tmp_path / "my.yaml"), "--print_config"]) == 0
+    assert capsys.readouterr().out == printed and "lr: 0.0001" in printed
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_loads_nothing_heavy(command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *DRL[1:], command, "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert f"drl {command}" in done.stdout and not imported & {"torch", "ray", "wandb", "numba"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_stays_on_loopback_and_a_signal_checkpoints_it(tmp_path, number):
+    arguments = ["pong", "debug", "--total_steps=1e7", "--workers.envs=2", "--json"]
+    process = psutil.Popen(
+        [*DRL, "train", *arguments, f"--run_dir={tmp_path}"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        while not any(row["updates"] for row in RunFolder(tmp_path).rows()):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.2)
+        family = [process, *process.children(recursive=True)]
+        sockets = [c for c in psutil.net_connections() if c.pid in {p.pid for p in family}]
+        commands = [" ".join(p.cmdline()) for p in family if p.is_running()]
+    finally:
+        os.killpg(process.pid, number)  # to the whole group, as a terminal and `timeout` do
+    output, errors = process.communicate(timeout=120)
+
+    hosts = {end.ip.removeprefix("::ffff:") for c in sockets for end in (c.laddr, c.raddr) if end}
+    assert hosts and all(ipaddress.ip_address(host).is_loopback for host in hosts)
+    assert not any("dashboard.py" in command for command in commands)  # it queries cloud metadata
+    assert process.returncode == 128 + number, errors
+    result = json.loads(output)
+    assert checkpoint.read(checkpoint.find(tmp_path)).counters.steps == result["steps"] > 0
+    assert RunFolder(tmp_path).rows()[-1]["global_step"] == result["steps"]
+    assert "sticky 0.25" in errors and "Traceback" not in errors and "Warning" not in errors
+    _, left = psutil.wait_procs(family, timeout=10)
+    assert not [p for p in left if p.status() != psutil.STATUS_ZOMBIE]
