@@ -98,4 +98,6 @@ def describe_protocol(protocol: dict[str, Any]) -> str:
         text += (
             f"; {EnvConfig(**{key: protocol[key] for key in EnvConfig.model_fields}).describe()}"
         )
+        if protocol["max_frames"] != (standard := EnvConfig().max_frames):
+            text += f". The human and random references had a cap of {standard:,} frames"
     return f"{text}."

@@ -1,6 +1,6 @@
-"""Settings of `drl eval`, `drl watch`, and evaluation during training."""
+"""Settings of `drl eval`, `drl transfer`, `drl watch`, and evaluation during training."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -9,7 +9,9 @@ from distributed_rl.config.fields import CommaList, Count, Fraction, Positive, S
 from distributed_rl.config.loading import load
 
 EPSILON = 0.001  # Dopamine's, which the published sticky-action scores use
+BATCH_SIZE = 32
 MAX_EPISODES = 100_000
+MAX_GIF_SECONDS = 120
 
 
 class ProtocolChanges(Section):
@@ -30,12 +32,18 @@ class ProtocolChanges(Section):
         return load(EnvConfig, [trained, self.model_dump(exclude_none=True), scoring])
 
 
+class WandbChanges(Section):
+    mode: Literal["online", "offline", "disabled"] | None = None
+    """online, offline or disabled. Unset: as in training."""
+
+
 class PlayConfig(Section):
     epsilon: Fraction = EPSILON
     """Chance of a random move."""
     seed: Whole = 0
     """Decides each episode's seed."""
     env: ProtocolChanges = ProtocolChanges()
+    wandb: WandbChanges = WandbChanges()
 
 
 class EvalConfig(PlayConfig):
@@ -47,8 +55,23 @@ class EvalConfig(PlayConfig):
     """Evaluate every checkpoint of the run, not just its latest."""
     random: bool = True
     """Also score a random policy, on the same episodes."""
-    batch_size: Count = Field(32, le=1024)
+    batch_size: Count = Field(BATCH_SIZE, le=1024)
     """Most episodes that one task plays at once. It changes no result."""
+    address: str | None = None
+    """A Ray cluster to join, as host:port or auto. Unset: RAY_ADDRESS, or a private local Ray."""
+
+
+class TransferConfig(PlayConfig):
+    games: Annotated[list[str], CommaList] = Field(["held_out"], min_length=1)
+    """Games or modes that the checkpoint has never seen, as for `drl eval`."""
+    total_steps: Count | None = None
+    """The budget of each run, fine-tuned or from scratch. Unset: a preset's, or 100,000."""
+    seeds: Count = Field(1, le=100)
+    """Runs of each kind, on each game."""
+    episodes: Count = Field(30, le=1000)
+    """Episodes in each evaluation."""
+    run_dir: str | None = None
+    """The folder for all the runs; those in it are resumed. Unset: under the run's transfer/."""
     address: str | None = None
     """A Ray cluster to join, as host:port or auto. Unset: RAY_ADDRESS, or a private local Ray."""
 

@@ -20,7 +20,7 @@ Step = tuple[np.ndarray, float, bool, bool]
 class AtariGame:
     """Frame for frame Gymnasium's `AtariPreprocessing` after `reset(seed=seed)`, a third faster."""
 
-    def __init__(self, game: str, protocol: EnvConfig, seed: int) -> None:
+    def __init__(self, game: str, protocol: EnvConfig, seed: int, filming: bool = False) -> None:
         rom, options = games.split(game)
         noop_seed, emulator_seed = np.random.SeedSequence(seed).generate_state(2)
         self._protocol, self._rng = protocol, np.random.default_rng(int(noop_seed))
@@ -44,6 +44,7 @@ class AtariGame:
             emulator.getScreenGrayscale if protocol.grayscale else emulator.getScreenRGB
         )
         self._screens = np.array([self._grab()] * 2)
+        self._pictures = np.array([emulator.getScreenRGB()] * 2) if filming else None
 
     def reset(self) -> np.ndarray:
         emulator, most = self._emulator, self._protocol.noop_max
@@ -52,7 +53,8 @@ class AtariGame:
             emulator.act(self._moves[0])
             if emulator.game_over():
                 emulator.reset_game()
-        self._screens[:] = self._grab()
+        self._capture(0)
+        self._capture(1)
         return self._frame()
 
     def step(self, action: int) -> Step:
@@ -60,7 +62,7 @@ class AtariGame:
         for frames_left in reversed(range(self._protocol.frame_skip)):
             reward += emulator.act(move)
             if frames_left < 2:
-                self._grab(self._screens[frames_left])
+                self._capture(frames_left)
         terminated = emulator.game_over(with_truncation=False)
         return self._frame(), reward, terminated, emulator.game_truncated() and not terminated
 
@@ -68,14 +70,23 @@ class AtariGame:
         return self._emulator.lives()
 
     def picture(self) -> np.ndarray:
-        """[height, width, 3]"""
-        return self._emulator.getScreenRGB()
+        """[height, width, 3], when filming. Many sprites show only in every other frame."""
+        assert self._pictures is not None
+        return self._pooled(self._pictures)
 
     def close(self) -> None:
         del self._emulator, self._grab
 
+    def _capture(self, place: int) -> None:
+        self._grab(self._screens[place])
+        if self._pictures is not None:
+            self._emulator.getScreenRGB(self._pictures[place])
+
+    def _pooled(self, last_two: np.ndarray) -> np.ndarray:
+        return np.maximum(*last_two) if self._protocol.frame_skip > 1 else last_two[0]
+
     def _frame(self) -> np.ndarray:
-        screen = np.maximum(*self._screens) if self._protocol.frame_skip > 1 else self._screens[0]
+        screen = self._pooled(self._screens)
         frame = cv2.resize(screen, [self._protocol.screen_size] * 2, interpolation=cv2.INTER_AREA)
         return frame[None] if frame.ndim == 2 else np.moveaxis(frame, -1, 0)
 
@@ -84,8 +95,9 @@ class GymGame:
     """A Gymnasium environment with the methods of an `AtariGame`."""
 
     def __init__(
-        self, game: str, protocol: EnvConfig, seed: int, actions: int, **options: Any
+        self, game: str, protocol: EnvConfig, seed: int, actions: int, filming: bool = False
     ) -> None:
+        options = {"render_mode": "rgb_array"} if filming else {}
         self.env = gym.make(game, protocol.max_frames, **options)
         space = self.env.action_space
         assert isinstance(space, spaces.Discrete)

@@ -76,10 +76,10 @@ def open_batch(
     return SerialBatch([open_game(game, protocol, spec, int(seed)) for seed in seeds])
 
 
-def open_game(game: str, protocol: EnvConfig, spec: Spec, seed: int) -> Game:
+def open_game(game: str, protocol: EnvConfig, spec: Spec, seed: int, filming: bool = False) -> Game:
     if spec.atari:
-        return AtariGame(game, protocol, seed)
-    return GymGame(game, protocol, seed, spec.actions)
+        return AtariGame(game, protocol, seed, filming)
+    return GymGame(game, protocol, seed, spec.actions, filming)
 
 
 def check_playable(game: str, protocol: EnvConfig, spec: Spec) -> None:

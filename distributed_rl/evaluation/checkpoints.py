@@ -58,3 +58,10 @@ def select_games(names: Iterable[str], saved: Sequence[Checkpoint]) -> list[str]
         for game in selected:
             check_playable(game, protocol, spec)
     return selected
+
+
+def select_game(name: str, saved: Checkpoint) -> str:
+    game, *others = select_games([name], [saved])
+    if others:
+        raise InputError(f"{name} is several games; name one")
+    return game

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from distributed_rl.config.evaluation import EvalConfig, ProtocolChanges
+from distributed_rl.config.evaluation import BATCH_SIZE, ProtocolChanges
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
 from distributed_rl.evaluation import statistics
@@ -49,8 +49,7 @@ class PeriodicEvaluation:
             )
             seeds = episode_seeds(self._config.seed, settings.episodes)
             episodes = [Episode(game, seed) for game in self._games(saved) for seed in seeds]
-            batch_size = EvalConfig().batch_size
-            tasks = Tasks([(saved, rules)], episodes, batch_size, settings.tasks, background=True)
+            tasks = Tasks([(saved, rules)], episodes, BATCH_SIZE, settings.tasks, background=True)
             self._under_way = dataclasses.replace(saved, training_state=None), tasks
         except Exception as error:
             self._give_up(error)

@@ -1,5 +1,6 @@
 """Plays episodes to their end. What happens in one follows from its game and its seed alone."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs.single import Game
 from distributed_rl.envs.spec import Spec, open_game
+from distributed_rl.errors import InputError
 
 QFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -52,9 +54,10 @@ class Player:
         self.observation = np.zeros((rules.spec.stack, *rules.spec.frame_shape), rules.spec.dtype)
         self.observation[-1] = env.reset()
         self.score, self.steps, self.action = 0.0, 0, 0
+        self.outcome: Outcome | None = None
 
-    def step(self, q: np.ndarray | None) -> Outcome | None:
-        """An ε-greedy move, or with no Q-values a random one. Returns the outcome at the end."""
+    def step(self, q: np.ndarray | None) -> None:
+        """An ε-greedy move, or with no Q-values a random one."""
         if q is None or self._rng.random() < self._epsilon:
             self.action = self._moves[self._rng.integers(len(self._moves))]
         else:
@@ -64,7 +67,10 @@ class Player:
         self.observation[-1] = frame
         self.score += reward
         self.steps += 1
-        return Outcome(self.score, self.steps, not terminated) if terminated or truncated else None
+        if not math.isfinite(self.score):
+            raise InputError(f"the environment gave a reward of {reward} at step {self.steps}")
+        if terminated or truncated:
+            self.outcome = Outcome(self.score, self.steps, capped=not terminated)
 
 
 def play(
@@ -84,6 +90,7 @@ def play(
             legal = np.array([player.env.legal for player in playing.values()])
             rows = list(q_function(observations, legal))
         for (episode, player), q in zip(list(playing.items()), rows, strict=True):
-            if outcome := player.step(q):
+            player.step(q)
+            if player.outcome:
                 playing.pop(episode).env.close()
-                yield episode, outcome
+                yield episode, player.outcome

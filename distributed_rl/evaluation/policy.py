@@ -15,7 +15,7 @@ from distributed_rl.envs.gym import frame_encoder
 from distributed_rl.envs.single import GymGame
 from distributed_rl.envs.spec import open_game
 from distributed_rl.errors import InputError
-from distributed_rl.evaluation.checkpoints import locate, select_games
+from distributed_rl.evaluation.checkpoints import locate, select_game
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs.checkpoint import Checkpoint
 
@@ -101,11 +101,8 @@ class Policy:
     def _open(self, name: str | None) -> _View:
         if name is None:
             raise InputError("this checkpoint plays several games; say which, with game=...")
-        game, *others = select_games([name], [self._saved])
-        if others:
-            raise InputError(f"{name} is several games; name one")
         spec = self._saved.spec
-        env = open_game(game, self.config.env, spec, seed=0)
+        env = open_game(select_game(name, self._saved), self.config.env, spec, seed=0)
         if isinstance(env, GymGame):
             space, first_action = env.env.observation_space, env.first_action
         else:

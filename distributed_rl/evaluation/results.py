@@ -11,10 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from distributed_rl.config.evaluation import PlayConfig
+from distributed_rl.config.loading import load
+from distributed_rl.config.training import Config
 from distributed_rl.evaluation import statistics
 from distributed_rl.evaluation.checkpoints import is_held_out
 from distributed_rl.evaluation.play import Episode, Outcome
-from distributed_rl.runs import files
+from distributed_rl.games import canonical
+from distributed_rl.runs import files, tracking
 from distributed_rl.runs.checkpoint import Checkpoint
 
 Document = dict[str, Any]
@@ -43,7 +47,8 @@ def summarise(
         }
         for game in games
     }
-    rated = {game: each for game, each in by_game.items() if each["human_normalized"] is not None}
+    # Canonical, so that a game's default mode does not count beside the game.
+    rated = {canonical(g): by_game[g] for g in games if by_game[g]["human_normalized"] is not None}
     groups = {
         "all": list(rated),
         "seen": [game for game in rated if not rated[game]["held_out"]],
@@ -80,9 +85,8 @@ def to_csv(document: Document) -> str:
         for game, each in result["games"].items():
             rows.append(
                 {"step": result["step"], "game": game, "held_out": each["held_out"]}
-                | _estimate("mean", each["mean"], each["interval"])
-                | {key: each[key] for key in ("human_normalized", "capped")}
-                | {"runs": len(each["run_means"]), "random": (each["random"] or {}).get("mean")}
+                | game_cells(each)
+                | {"random": (each["random"] or {}).get("mean")}
             )
         for group, each in result["aggregate"].items():
             rows += [
@@ -90,6 +94,14 @@ def to_csv(document: Document) -> str:
                 for name in statistics.MEASURES
             ]
     return write_csv([row | document["protocol"] for row in rows])
+
+
+def game_cells(scores: Document) -> Document:
+    return (
+        _estimate("mean", scores["mean"], scores["interval"])
+        | {key: scores[key] for key in ("human_normalized", "capped")}
+        | {"runs": len(scores["run_means"])}
+    )
 
 
 def _estimate(measure: str, value: float, interval: list[float] | None) -> Document:
@@ -111,7 +123,7 @@ def write_csv(rows: Sequence[Document]) -> str:
 
 def keep(document: Document, run: Path) -> Path | None:
     """Writes eval/NAME.json and .csv. Only the same evaluation gets the same name again."""
-    asked = [document[key] for key in ("checkpoints", "protocol")] + [list(document["games"])]
+    asked = [document[key] for key in ("checkpoints", "protocol", "games")]
     digest = hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:8]
     path = run / "eval" / f"step-{document['step']}-{digest}.json"
     try:
@@ -121,3 +133,11 @@ def keep(document: Document, run: Path) -> Path | None:
         logger.warning("The result is not kept in %s: %s.", path.parent, error.strerror)
         return None
     return path
+
+
+def track(
+    document: Document, run: Path, saved: Checkpoint, asked: PlayConfig, videos: Sequence[Path] = ()
+) -> None:
+    """Adds the result to the run's W&B group."""
+    changes = {"wandb": asked.wandb.model_dump(exclude_none=True)}
+    tracking.log_evaluation(run, load(Config, [saved.config, changes]), document, videos)

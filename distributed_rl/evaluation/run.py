@@ -22,7 +22,6 @@ from distributed_rl.evaluation.results import Document
 from distributed_rl.evaluation.tasks import Tasks
 from distributed_rl.ray_session import ray
 from distributed_rl.runs import checkpoint as checkpoints
-from distributed_rl.runs import tracking
 from distributed_rl.runs.checkpoint import Checkpoint
 
 Reference = str | Path
@@ -70,7 +69,7 @@ def evaluate(checkpoint: Reference | Sequence[Reference], **settings: Any) -> Do
         "episode_seeds": seeds,
         "seconds": seconds,
     }
-    _keep(document, dict(zip(map(run_of, paths), saved, strict=True)))
+    _keep(document, dict(zip(map(run_of, paths), saved, strict=True)), config)
     return document
 
 
@@ -102,6 +101,8 @@ def _play(
     cores = int(ray.cluster_resources().get("CPU", 0))
     if not cores:
         raise InputError("evaluation tasks need 1 CPU each, and the Ray cluster has none")
+    if ray.available_resources().get("CPU", 0) < 1:
+        logger.info("All %d CPUs of the Ray cluster are taken: waiting for one.", cores)
     total, finished, logged = len(policies) * len(episodes), 0, time.monotonic()
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -119,9 +120,9 @@ def _play(
         return tasks.outcomes
 
 
-def _keep(document: Document, runs: dict[Path, Checkpoint]) -> None:
+def _keep(document: Document, runs: dict[Path, Checkpoint], config: EvalConfig) -> None:
     kept = {run: path for run in runs if (path := results.keep(document, run))}
     for path in kept.values():
         logger.info("Kept as %s and .csv.", path)
     for run in list(kept)[:1]:
-        tracking.log_evaluation(run, runs[run].config, document)
+        results.track(document, run, runs[run], config)

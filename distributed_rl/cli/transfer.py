@@ -1,0 +1,44 @@
+"""`drl transfer`"""
+
+import argparse
+import json
+
+from distributed_rl.cli.eval import describe_protocol, estimate, print_table
+from distributed_rl.cli.flags import add_settings, given_settings
+from distributed_rl.config.evaluation import TransferConfig
+
+COLUMNS = ("random", "zero_shot", "fine_tuned", "scratch")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "drl transfer CHECKPOINT [PRESET_OR_FILE ...] [--setting=value ...]"
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="A checkpoint or a run folder.")
+    parser.add_argument(
+        "sources",
+        nargs="*",
+        metavar="PRESET_OR_FILE",
+        help="Training settings for both kinds of run, on top of the checkpoint's.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    add_settings(parser, TransferConfig)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from distributed_rl.cli.progress import progress
+    from distributed_rl.transfer import transfer
+
+    settings = given_settings(arguments, TransferConfig)
+    document = transfer(arguments.checkpoint, *arguments.sources, display=progress, **settings)
+    if arguments.json:
+        print(json.dumps(document))
+        return
+    rows = [
+        [game, *(estimate(each[kind]["mean"], each[kind]["interval"]) for kind in COLUMNS)]
+        for game, each in document["games"].items()
+    ]
+    print_table(["game", *(kind.replace("_", "-") for kind in COLUMNS)], rows)
+    print(describe_protocol(document["protocol"]))
+    seeds = document["seeds"]
+    over = f"{seeds} seeds, where there was training" if seeds > 1 else "the episodes of one seed"
+    print(f"{document['total_steps']:,} steps a run. Brackets are 95% intervals over {over}.")
+    print(f"Results: {document['run_dir']}")
