@@ -33,6 +33,7 @@ class Capacity:
         self._limits = nodes.autoscaler_limits()
         if self._limits and any(self._limits.get(k, 0) < need for k, need in self._need.items()):
             raise InputError(self._shortage("can grow to", self._limits))
+        workers.grow(layout.workers)  # only now, since waiting workers make a cluster grow
         self._nodes = nodes.survey()
         self._learners.cores = {node.id: node.cpus for node in allowance(config, self._nodes)}
         self._ever_complete = False

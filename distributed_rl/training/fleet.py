@@ -6,8 +6,10 @@ Callbacks all run inside `poll`, on the driver's main thread, so nothing here ne
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
 import queue
+import re
 import time
 import zlib
 from collections.abc import Callable
@@ -40,6 +42,8 @@ YOUNG_SECONDS = 60  # a failure this soon after a start counts as a repeat
 MAX_REPEATED_ERRORS = 3
 MAX_REPEATED_DEATHS = 6
 
+_remote: Any = functools.cache(ray.remote)  # or Ray would get each class again for every actor
+
 
 @dataclasses.dataclass(eq=False)
 class Actor:
@@ -50,6 +54,7 @@ class Actor:
     handle: Any
     seed: np.random.SeedSequence
     replace: Callable[["Actor"], None]
+    wanted_node: str | None
     node: str | None = None
     """Known once it is placed."""
     built: bool = False
@@ -77,6 +82,11 @@ def _nothing(*_: Any) -> None:
     pass
 
 
+def _lost_partner(error: BaseException) -> bool:
+    """Whether a learner raised only because another died, which it may notice before Ray does."""
+    return bool(re.search(r"gloo/transport|NCCL|DistNetwork", repr(getattr(error, "cause", ""))))
+
+
 class Fleet:
     def __init__(self, config: Config, counters: Counters) -> None:
         self._config, self._counters = config, counters
@@ -98,27 +108,30 @@ class Fleet:
         gpus: float = 0,
         node: str | None = None,
     ) -> Actor:
-        """Calls `placed` once the actor runs, and `replace` if it is ever lost."""
+        """Calls `placed` once the actor runs, and `replace` if it is ever lost.
+
+        It goes to `node` if that is alive and has room.
+        """
         kind = host.__name__.lower()
         self._lives[kind, index] += 1
         # No two lives share a seed, within this invocation or across resumes.
         place = (zlib.crc32(kind.encode()), index, self._lives[kind, index], self._counters.steps)
         seed = np.random.SeedSequence(self._config.seed, spawn_key=place)
         hidden_gpus = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
+        near = node and NodeAffinitySchedulingStrategy(node, True, _spill_on_unavailable=True)
         handle = (
-            ray.remote(host)
+            _remote(host)
             .options(
                 num_cpus=cpus,
                 num_gpus=gpus,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, True)
-                if node
-                else "SPREAD",
+                memory=1,  # Ray puts an actor that asks for nothing on a random node
+                scheduling_strategy=near or "SPREAD",
                 runtime_env={"env_vars": ENVIRONMENT | hidden_gpus},
                 enable_task_events=False,
             )
             .remote()
         )
-        actor = Actor(kind, index, handle, seed, replace)
+        actor = Actor(kind, index, handle, seed, replace, node)
         self.actors.add(actor)
 
         def located(node: str) -> None:
@@ -127,6 +140,9 @@ class Fleet:
 
         self.call(actor, "locate", then=located)
         return actor
+
+    def of_kind(self, kind: str) -> list[Actor]:
+        return [actor for actor in self.actors if actor.kind == kind]
 
     def call(
         self,
@@ -159,18 +175,16 @@ class Fleet:
         now = time.monotonic()
         if now >= self._next_check and self._answers.empty():
             self._next_check = now + 1
-            for actor in list(self.actors):
-                limit = self._config.cluster.call_timeout_seconds + BUILD_SECONDS * (
-                    not actor.built
-                )
-                if actor.node and actor.calls and now - actor.heard > limit:
-                    self.lose(actor, f"gave no answer for {limit:g} s")
+            patience = self._config.cluster.call_timeout_seconds
+            for actor in [actor for actor in self.actors if actor.node and actor.calls]:
+                if now - actor.heard > patience + BUILD_SECONDS * (not actor.built):
+                    self.lose(actor, f"gave no answer in cluster.call_timeout_seconds={patience:g}")
 
-    def lose(self, actor: Actor, reason: str, error: Exception | None = None) -> None:
+    def lose(self, actor: Actor, reason: str, error: BaseException | None = None) -> None:
         """Logs and counts the loss once, and has the actor replaced, unless that is hopeless."""
         if not actor.alive:
             return
-        raised = isinstance(error, exceptions.RayTaskError)
+        raised = isinstance(error, exceptions.RayTaskError) and not _lost_partner(error)
         # A death may be a preemption; it points to a bug only if nothing was ever achieved.
         repeats = time.monotonic() - actor.born < YOUNG_SECONDS if raised else not actor.worked
         key = (actor.kind, actor.index, raised)
@@ -212,7 +226,9 @@ class Fleet:
         elif isinstance(getattr(error, "cause", error), exceptions.ObjectLostError):
             actor.calls.remove(call)  # an argument went down with another node; the actor is fine
             call.otherwise()
+        elif _lost_partner(error):
+            self.lose(actor, "lost touch with another rank", error)
         elif isinstance(error, exceptions.RayTaskError):
             self.lose(actor, f"raised {error.cause!r:.200}", error)
         else:
-            self.lose(actor, f"was lost ({type(error).__name__})", error)  # type: ignore[arg-type]
+            self.lose(actor, f"was lost ({type(error).__name__})", error)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import logging
 from collections.abc import Iterator
 
 import ray
@@ -15,6 +16,8 @@ from distributed_rl.training import actors, nodes
 from distributed_rl.training.fleet import Actor, Fleet
 from distributed_rl.training.layout import Layout
 from distributed_rl.training.pace import Pace
+
+logger = logging.getLogger(__name__)
 
 PIECE_BYTES = 2**26  # of unpacked frames in one piece of saved replay
 
@@ -78,13 +81,18 @@ class Shards:
         # Small pieces, too, of a small replay, so that they spread over any number of shards.
         size = min(size, max(1, sum(status.segments for status in self.status.values()) // 32))
         for start in range(0, max((s.segments for s in self.status.values()), default=0), size):
-            calls = [
-                holder.handle.call.remote("export", start, size)
+            calls = {
+                holder: holder.handle.call.remote("export", start, size)
                 for holder, status in self.status.items()
                 if start < status.segments
-            ]
-            for _, piece in ray.get(calls, timeout=self._config.cluster.call_timeout_seconds):
-                yield piece
+            }
+            for holder, call in calls.items():
+                try:
+                    yield ray.get(call, timeout=self._config.cluster.call_timeout_seconds)[1]
+                except ray.exceptions.RayError as error:
+                    name = type(error).__name__
+                    logger.warning("%s was lost (%s); saving the rest of replay", holder, name)
+                    del self.status[holder]
 
     def _surplus(self) -> int:
         inserted = sum(status.inserted_steps for status in self.status.values())
@@ -116,5 +124,6 @@ class Shards:
             self.leave(shard)
             self._spawn(index)
 
-        live = nodes.survey()
-        self._fleet.spawn(actors.Shard, index, build, replace, node=live[index % len(live)].id)
+        taken = [shard.node or shard.wanted_node for shard in self._fleet.of_kind("shard")]
+        emptiest = min((node.id for node in nodes.survey()), key=taken.count)
+        self._fleet.spawn(actors.Shard, index, build, replace, node=emptiest)

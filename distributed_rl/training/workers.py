@@ -10,7 +10,7 @@ from distributed_rl.agent import exploration
 from distributed_rl.agent.worker import WorkerReport
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec, registrations
-from distributed_rl.training import actors
+from distributed_rl.training import actors, nodes
 from distributed_rl.training.fleet import Actor, Fleet
 from distributed_rl.training.layout import Layout, WorkerPlan
 from distributed_rl.training.learners import Learners
@@ -42,13 +42,13 @@ class Workers:
         """By node."""
         self._idle: collections.deque[Actor] = collections.deque()
         self._round_steps = 0
-        self.grow(layout.workers)
 
     def grow(self, plans: list[WorkerPlan]) -> None:
         """Starts those of `plans` that come after the workers we have."""
+        room = self._room()
         for plan in plans[len(self.plans) :]:
             self.plans.append(plan)
-            self._spawn(len(self.plans) - 1)
+            self._spawn(len(self.plans) - 1, room)
         self._ladder = exploration.ladder(self._config.exploration, [p.games for p in self.plans])
 
     def dispatch(self) -> None:
@@ -62,7 +62,7 @@ class Workers:
 
     def abandon(self) -> None:
         """Ends the workers, with whatever they are playing."""
-        for worker in [actor for actor in self._fleet.actors if actor.kind == "worker"]:
+        for worker in self._fleet.of_kind("worker"):
             self._fleet.kill(worker)
 
     def _collect(self, worker: Actor, steps: int) -> None:
@@ -104,8 +104,20 @@ class Workers:
     def _steps_in_call(self, worker: Actor) -> int:
         return len(self.plans[worker.index].games) * self._config.segment_steps
 
-    def _spawn(self, index: int) -> None:
+    def _room(self) -> dict[str, float]:
+        """The cores that our workers have not taken, with the learners' nodes last."""
+        room = {node.id: node.cpus for node in reversed(nodes.survey())}
+        for worker in self._fleet.of_kind("worker"):
+            if (node := worker.node or worker.wanted_node) in room:
+                room[node] -= self.plans[worker.index].cpus
+        return room
+
+    def _spawn(self, index: int, room: dict[str, float]) -> None:
         plan = self.plans[index]
+        # Ray does not know which cores the learners use, and would spread workers over those too.
+        fitting = (node for node, cores in room.items() if cores >= plan.cpus and not plan.cuda)
+        if node := next(fitting, None):
+            room[node] -= plan.cpus
 
         def build(worker: Actor) -> None:
             arguments = (self._config, self._spec, plan, worker.seed, self._packed)
@@ -120,6 +132,7 @@ class Workers:
         def replace(worker: Actor) -> None:
             if self.versions.pop(worker, None) is not None:
                 self._round_steps -= self._steps_in_call(worker)
-            self._spawn(index)
+            self._spawn(index, self._room())
 
-        self._fleet.spawn(actors.Worker, index, build, replace, plan.cpus, GPU_SHARE * plan.cuda)
+        gpus = GPU_SHARE * plan.cuda
+        self._fleet.spawn(actors.Worker, index, build, replace, plan.cpus, gpus, node)
