@@ -27,6 +27,8 @@ from distributed_rl.training.metrics import RECENT_EPISODES
 from distributed_rl.training.run import signals as signals
 
 PROCESS_BYTES = 1.5e9  # a run's driver, learner and first worker, before any replay
+# The sweep sets these for each invocation, so the values stored in a run folder must not return.
+DECIDED_AFRESH = ("cluster.cpus", "cluster.gpus", "max_minutes")
 
 logger = logging.getLogger(__name__)
 
@@ -122,6 +124,7 @@ def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> l
     trials = []
     for name, values in points:
         values = {"wandb.group": folder.path.name[:128], **values, "run_dir": folder.path / name}
+        values = dict.fromkeys(DECIDED_AFRESH) | values
         if mirror := values.get("mirror"):
             values["mirror"] = f"{mirror.rstrip('/')}/{name}"
         config = resolve([values])
@@ -195,7 +198,7 @@ def _launch(trial: Trial, share: dict[str, float]) -> subprocess.Popen[bytes]:
     if address.startswith("127."):
         environment |= ray_session.LOCAL_ENVIRONMENT
     logger.info("Starting %s.", trial.run_dir.name)
-    with trial.log_file.open("ab") as log:
+    with trial.log_file.open("wb") as log:
         return subprocess.Popen(
             [sys.executable, "-m", "distributed_rl", "train", *flags],
             stdin=subprocess.DEVNULL,
@@ -215,7 +218,10 @@ def _conclude(trial: Trial, exit_status: int, is_stopping: bool) -> None:
         trial.status = "stopped"
     else:
         trial.status = "failed"
-        trial.error = f"exit status {exit_status}; see {trial.log_file}"
+        lines = trial.log_file.read_text(errors="replace").splitlines()
+        causes = [line.removeprefix("drl: ") for line in lines if line.startswith("drl: ")]
+        cause = causes[-1] if causes and exit_status in (1, 2) else f"exit status {exit_status}"
+        trial.error = f"{cause}; see {trial.log_file}"
     logger.info(
         "%s %s%s.", trial.run_dir.name, trial.status, f": {trial.error}" * bool(trial.error)
     )

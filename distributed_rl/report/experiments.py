@@ -1,7 +1,7 @@
 """Groups runs that differ only in seed or game, and names each group by what sets it apart."""
 
 import collections
-import os
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -59,7 +59,7 @@ def _label(differing: dict[str, str], runs: list[Run]) -> str:
     by_settings = ", ".join(f"{key}={value}" for key, value in differing.items())
     if 0 < len(by_settings) <= MAX_LABEL:
         return by_settings
-    name = os.path.commonprefix([run.name for run in runs]).removesuffix("seed=")
-    name = name if len(runs) == 1 else name.rstrip("/,-_= ")
-    name = name if len(name) > 1 or len(runs) == 1 else runs[0].path.parent.name
+    words = zip(*(re.split(r"(?=[/,_-])", run.name) for run in runs), strict=False)
+    name = "".join(each[0] for each in words if len(set(each)) == 1)
+    name = name if len(runs) == 1 else name.strip("/,_-") or runs[0].path.parent.name
     return name if len(name) <= MAX_LABEL else f"{name[: MAX_LABEL - 1]}…"

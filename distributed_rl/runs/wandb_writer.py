@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import wandb
-
 from distributed_rl.runs import artifacts, files
 from distributed_rl.runs.folder import Row
 from distributed_rl.runs.tracking import CONNECT_SECONDS
@@ -94,7 +93,8 @@ class Writer:
         offline, sync = self._run.offline, _sync_command(self._folder)
         try:
             self._run.finish(exit_code)
-        except TimeoutError:
+        except Exception:  # a timeout, as a rule
+            traceback.print_exc()
             part = shlex.quote(self._run.settings.sync_dir)
             _say(f"W&B has not taken everything. To finish: wandb sync --include-online {part}")
             return

@@ -1,0 +1,141 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from distributed_rl.cli.main import main
+from distributed_rl.config.sweep import grid
+from distributed_rl.errors import InputError
+from distributed_rl.runs import checkpoint, files
+from distributed_rl.runs.folder import RunFolder
+from distributed_rl.sweep import share_out, sweep
+from distributed_rl.training.nodes import Node
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_atari57_with_three_seeds_is_171_runs_in_one_group_seed_by_seed(tmp_path):
+    result = sweep("dqn", games="atari57", seeds=3, dry_run=True)
+
+    configs = [trial.config for trial in result.trials]
+    assert len({(*config.games, config.seed) for config in configs}) == len(configs) == 171
+    assert {config.seed for config in configs[:57]} == {0}
+    assert {config.wandb.group for config in configs} == {result.run_dir.name}
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_presets_games_and_settings_multiply():
+    settings = {"games": "Pong+qbert", "learner.lr": "1e-4,2.5e-4", "held_out": "alien,boxing"}
+    points = dict(grid(["dqn,classic", "debug"], settings))
+
+    assert list(points) == [
+        f"{preset},pong+qbert,learner.lr={lr},seed=0"
+        for lr in (0.0001, 0.00025)
+        for preset in ("dqn", "classic")
+    ]
+    classic = points["classic,pong+qbert,learner.lr=0.00025,seed=0"]
+    assert (classic["learner.lr"], classic["learner.n_step"]) == ("2.5e-4", "1")
+    assert (classic["games"], classic["held_out"]) == (["pong", "qbert"], "alien,boxing")
+
+
+def test_the_default_folder_follows_the_experiment_and_not_its_extent():
+    def folder(**settings):
+        return sweep("dqn", dry_run=True, **settings).run_dir
+
+    assert folder(seeds=1) == folder(seeds=2, games="pong,qbert", total_steps="1e6")
+    assert folder(seeds=1) != folder(seeds=1, learner={"lr": 1})
+
+
+def test_each_run_gets_a_mirror_of_its_own(tmp_path):
+    trials = sweep(seeds=2, mirror=f"file://{tmp_path}/m/", dry_run=True).trials
+
+    assert trials[1].config.mirror == f"file://{tmp_path}/m/pong,seed=1"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"games": "pong,qbrt"}, "did you mean 'qbert'"),
+        ({"learner.lr": "1e-4,fast"}, "learner.lr='fast'"),
+        ({"learner.lr": "1e-4,0.0001"}, "both be named"),
+        ({"learner.lr": "1e-4,"}, "empty value"),
+        ({"seeds": 2, "seed": 1}, "not both"),
+        ({"seeds": 1000, "games": "atari57"}, "57,000 runs"),
+    ],
+)
+def test_a_mistake_anywhere_in_the_grid_starts_nothing(settings, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        sweep("debug", **settings)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("live", "settings", "expected"),
+    [
+        ([Node("", 16, 0, 900e9)], {}, (16, 1, 0)),
+        ([Node("", 16, 0, 40e9)], {}, (8, 2, 0)),  # compressed, each replay takes 3.4 GB
+        ([Node("", 16, 0, 900e9)], {"workers.count": 4}, (4, 4, 0)),
+        ([Node("", 16, 0, 900e9)], {"cluster.cpus": 5}, (3, 5, 0)),
+        ([Node("", 32, 2, 200e9, 80e9)] * 2, {}, (4, 16, 1)),
+        ([Node("", 16, 1, 200e9, 80e9)], {"cluster.gpus": 0.25}, (4, 4, 0.25)),
+    ],
+)
+def test_as_many_run_at_once_as_fit(configure, live, settings, expected):
+    slots, share = share_out([configure(settings)] * 20, live, None)
+
+    assert (slots, share["cluster.cpus"], share["cluster.gpus"]) == expected
+
+
+def test_max_minutes_is_a_budget_and_an_old_share_is_forgotten(configure, tmp_path):
+    folder = RunFolder(tmp_path / "s" / "pong,seed=0")
+    folder.write_config(configure({"cluster.cpus": 1, "max_minutes": 1}))
+    counters = {"steps": 5, "seconds": 120, "recent_returns": [3] * 50}
+    record = json.dumps({"format_version": 1, "counters": counters})
+    files.write_text(checkpoint.path_for(folder.path, 5) / checkpoint.RECORD_FILE, record)
+
+    def trial(**settings):
+        return sweep(run_dir="s", dry_run=True, **settings).trials[0]
+
+    assert (trial().status, trial().config.cluster.cpus) == ("waiting", None)
+    assert trial(max_minutes=5).settings["max_minutes"] == 3
+    assert trial(max_minutes=2).status == trial(stop_at_return=3).status == "finished"
+
+
+def test_ctrl_c_checkpoints_and_the_next_sweep_finishes_what_is_missing(tmp_path, capsys):
+    run = RunFolder(tmp_path / "s" / "Acrobot-v1,seed=0")
+    good = ["sweep", "debug", "--run_dir=s", "--json", "--games=Acrobot-v1", "--parallel=1"]
+    good += ["--log_period_seconds=0.1", "--wandb.mode=disabled"]
+    drl = [sys.executable, "-m", "distributed_rl"]
+
+    first = [*drl, *good, "--seeds=2", "--total_steps=1e9"]
+    with subprocess.Popen(first, stdout=subprocess.PIPE) as process:
+        while process.poll() is None and not any(row["updates"] for row in run.rows()):
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        trials = json.load(process.stdout)["trials"]
+    assert process.returncode == 130
+    assert [trial["status"] for trial in trials] == ["stopped", "waiting"]
+    before = run.rows()
+    step = checkpoint.read(checkpoint.find(run.path)).counters.steps
+    assert step == before[-1]["global_step"]
+    assert (run.path / "replay").is_dir()
+
+    good.append(f"--total_steps={step + 300}")
+    (tmp_path / "s" / "CartPole-v1,seed=0").mkdir()
+    (tmp_path / "s" / "CartPole-v1,seed=0" / "in the way").touch()
+    second = subprocess.run([*drl, *good, "--games=CartPole-v1,Acrobot-v1"], stdout=subprocess.PIPE)
+    failed, finished = json.loads(second.stdout)["trials"]
+    assert (second.returncode, failed["status"], finished["status"]) == (1, "failed", "finished")
+    assert "is not empty" in failed["error"]
+    assert run.rows()[: len(before)] == before
+    assert run.rows()[-1]["global_step"] == step + 300
+    assert not (run.path / "replay").exists()
+
+    assert main(good) == 0
+    assert "0 of 1 runs to do" in capsys.readouterr().err
