@@ -58,7 +58,8 @@ class Stage(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         assert self.entry.bias is not None
-        maps = halve(functional.conv2d(maps, self.entry.weight, padding=1))
+        maps = functional.conv2d(maps, self.entry.weight, padding=1)
+        maps = functional.max_pool2d(maps, kernel_size=3, stride=2, padding=1)
         # A maximum commutes with the bias, and after it there is a quarter as much to add to.
         maps = maps + self.entry.bias.to(maps.dtype)[:, None, None]
         if self.norm:
@@ -66,18 +67,3 @@ class Stage(nn.Module):
         for block in self.blocks:
             maps = block(maps).add_(maps)
         return maps
-
-
-def halve(maps: Tensor) -> Tensor:
-    """A 3×3 max-pool with stride 2 and padding 1."""
-    if maps.requires_grad or maps.is_cuda:
-        return functional.max_pool2d(maps, kernel_size=3, stride=2, padding=1)
-    # Torch's own also finds where each maximum lies. That is slow on a CPU, and only gradients
-    # need it.
-    for _ in range(2):  # rows, then columns
-        odd = maps[:, :, 1::2]
-        maps = maps[:, :, ::2].clone()
-        maps[:, :, : odd.shape[2]].clamp_(min=odd)
-        maps[:, :, 1:].clamp_(min=odd[:, :, : maps.shape[2] - 1])
-        maps = maps.transpose(2, 3)
-    return maps

@@ -17,12 +17,13 @@ class NoisyLinear(nn.Linear):
         self.bias_sigma = nn.Parameter(torch.full_like(self.bias, sigma / inputs**0.5))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """[batch, samples, inputs] to [batch, samples, outputs]. A row's samples share noise."""
+        """[batch, ..., inputs] to [batch, ..., outputs]. IQN's samples of a row share its noise."""
         mean = super().forward(inputs)
         if not self.training:
             return mean
         sizes = [self.in_features, self.out_features]
-        noise = torch.randn(len(inputs), 1, sum(sizes), device=inputs.device)
+        shape = (len(inputs), *[1] * (inputs.ndim - 2), sum(sizes))
+        noise = torch.randn(shape, device=inputs.device)
         before, after = noise.abs().sqrt_().copysign_(noise).to(mean.dtype).split(sizes, -1)
         spread = functional.linear(inputs * before, self.weight_sigma, self.bias_sigma)
         return torch.addcmul(mean, spread, after)

@@ -77,16 +77,17 @@ class QNetwork(nn.Module):
         fractions = self._fractions(observation)
         mixed = self.dtype != torch.float32
         with torch.autocast(observation.device.type, self.dtype, mixed, cache_enabled=False):
-            features = self.trunk(observation)[:, None]
+            features = self.trunk(observation)
             if self.settings.head == "iqn":
-                features = features * self.embedding(fractions)
+                features = features[:, None] * self.embedding(fractions)
             hidden = self.hidden(features)
         # The head is float32: the gap between two actions is often below bfloat16's resolution.
         outputs = self._head(self.norm(hidden.float()).relu())
         if self.settings.dueling:
-            value, advantage, legal = outputs[..., :1], outputs[..., 1:], legal[:, None]
+            value, advantage = outputs.split_with_sizes([1, self._columns - 1], 2)
+            legal = legal[:, None]
             mean = (advantage * legal).sum(2, keepdim=True) / legal.sum(2, keepdim=True)
-            outputs = value + advantage - mean
+            outputs = advantage + (value - mean)
         return Prediction(outputs, fractions)
 
     def q_values(self, outputs: Tensor, legal: Tensor) -> Tensor:

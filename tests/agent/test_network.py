@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from distributed_rl.agent.impala import Impala, halve
+from distributed_rl.agent.impala import Impala
 from distributed_rl.agent.inference import Inference
 from distributed_rl.agent.layers import NoisyLinear, QuantileEmbedding, SpectralConvolution
 from distributed_rl.agent.learner import Learner
@@ -80,17 +80,8 @@ def test_an_illegal_action_s_weights_change_no_legal_action_s_distribution(head)
     assert (before[..., -1] != after[..., -1]).all()
 
 
-@pytest.mark.parametrize("sides", [(84, 84), (21, 11), (6, 5), (1, 2)])
-def test_the_fast_pool_equals_torch_s_and_keeps_channels_last(sides):
-    maps = torch.randn(2, 3, *sides).contiguous(memory_format=torch.channels_last)
-    pooled = halve(maps)
-    assert torch.equal(pooled, functional.max_pool2d(maps, 3, 2, 1))
-    assert pooled.is_contiguous(memory_format=torch.channels_last)
-
-
 @pytest.mark.parametrize("layer_norm", [False, True])
-@pytest.mark.parametrize("gradients", [False, True])
-def test_impala_equals_the_textbook_layers(layer_norm, gradients):
+def test_impala_equals_the_textbook_layers(layer_norm):
     trunk = Impala(configure(trunk="impala", impala_layer_norm=layer_norm).network, ATARI).eval()
     observation = observations(ATARI, 2)
 
@@ -106,8 +97,7 @@ def test_impala_equals_the_textbook_layers(layer_norm, gradients):
         for block in stage.blocks:
             maps = maps + residual(block[3], residual(block[1], maps))
     expected = functional.adaptive_max_pool2d(maps.relu(), 6).permute(0, 2, 3, 1).flatten(1)
-    with torch.set_grad_enabled(gradients):
-        torch.testing.assert_close(trunk(observation), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(trunk(observation), expected, rtol=1e-4, atol=1e-4)
     assert trunk.features == expected.shape[1] == 2304
 
 
@@ -117,15 +107,13 @@ def test_impala_never_pools_to_more_than_it_has(pool, features):
     assert trunk(observations(PICTURES, 1)).shape == (1, trunk.features) == (1, features)
 
 
-@pytest.mark.parametrize("gradients", [False, True])
-def test_every_impala_convolution_gets_bfloat16_with_channels_last(gradients):
+def test_every_impala_convolution_gets_bfloat16_with_channels_last():
     network, seen = QNetwork(VARIANTS["strong"], PICTURES, torch.bfloat16), []
     for stage in network.trunk.stages[:3]:
         for layer in stage, *(block[i] for block in stage.blocks for i in (1, 3)):
             layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     batch = random_batch(PICTURES, 2)
-    with torch.set_grad_enabled(gradients):
-        assert network(batch.observation, batch.legal).dtype == torch.float32
+    assert network(batch.observation, batch.legal).dtype == torch.float32
     assert [(maps.dtype, maps.stride(1)) for maps in seen] == [(torch.bfloat16, 1)] * 15
 
 
