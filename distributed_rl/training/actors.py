@@ -1,12 +1,14 @@
 """The Ray actors: thin hosts around the plain worker, shard and learner."""
 
 import datetime
+import os
 import socket
 import time
 from typing import Any
 
 import gymnasium
 import numpy as np
+import psutil
 import ray
 import torch
 
@@ -104,6 +106,7 @@ class Learner(_ShardHost):
     ) -> None:
         device = _prepare(seed, layout.cuda)
         if meeting_point:
+            _choose_gloo_interface()
             torch.distributed.init_process_group(
                 "nccl" if layout.cuda else "gloo",
                 store=torch.distributed.TCPStore(*meeting_point),
@@ -140,3 +143,11 @@ def _prepare(seed: np.random.SeedSequence, cuda: bool) -> torch.device:
     torch.set_flush_denormal(True)  # Adam's averages for idle units decay into slow denormals
     torch.backends.cudnn.benchmark = True
     return torch.device("cuda" if cuda else "cpu")
+
+
+def _choose_gloo_interface() -> None:
+    """Ray's own. Gloo would take the host name's, which on Debian and Ubuntu is loopback."""
+    ours = ray.util.get_node_ip_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == ours for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
