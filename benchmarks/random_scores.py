@@ -1,6 +1,8 @@
 """Compares a random policy's scores with the published ones, under the published protocol.
 
 python benchmarks/random_scores.py [--games=atari57] [--episodes=50] [--frame_skip=4]
+
+The published random agent chose a move every sixth frame, so that is the default.
 """
 
 import argparse
@@ -13,7 +15,8 @@ from distributed_rl.envs.spec import describe
 from distributed_rl.evaluation.play import Episode, Rules, episode_seeds, play
 
 GAMES = (
-    "alien,ms_pacman,pong,space_invaders,star_gunner,atari5,amidar,asterix,boxing,breakout,seaquest"
+    "alien,amidar,asterix,berzerk,breakout,frostbite,ms_pacman,pong,qbert,seaquest,"
+    "space_invaders,star_gunner"
 )
 PUBLISHED_EPISODES = 30  # Mnih et al. (2015): the published means have their own sampling error
 
@@ -22,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", default=GAMES)
     parser.add_argument("--episodes", type=int, default=50)
-    parser.add_argument("--frame_skip", type=int, default=4)
+    parser.add_argument("--frame_skip", type=int, default=6)
     arguments = parser.parse_args()
     protocol = EnvConfig(sticky_actions=0, noop_max=30, frame_skip=arguments.frame_skip)
     print("| Game | Ours | Published | Difference, in standard errors |\n|---|--:|--:|--:|")

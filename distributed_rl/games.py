@@ -53,8 +53,8 @@ def canonical(name: str) -> str:
         rom, options = split(name)
         return _join(rom, {k: v for k, v in options.items() if v != _choices(rom)[k][0]})
     stem = re.sub(r"^(ale_py:)?(ALE/)?|(NoFrameskip|Deterministic)?-v[045]$", "", name)
-    rom = _roms().get(re.sub(r"[_ -]", "", stem).lower())
-    return rom if rom and not _is_registered_elsewhere(name) else name
+    found = _roms().get(re.sub(r"[_ -]", "", stem).lower())
+    return found if found and not _is_registered_elsewhere(name) else name
 
 
 def _is_registered_elsewhere(name: str) -> bool:
@@ -72,12 +72,12 @@ def is_atari(game: str) -> bool:
 
 def expand(names: Iterable[str]) -> list[str]:
     """Names with ROMs spelt canonically, and with named sets and `mode=all` written out."""
-    sets = {"atari5": lambda: ATARI5, "atari57": references, "all": playable}
+    sets = dict(zip(SETS, [list(ATARI5), list(references()), playable()], strict=True))
     found: list[str] = []
     # In a comma list, `freeway:mode=1,difficulty=1` arrives as two names.
     for name in re.sub(r",(?=\w+=)", ":", ",".join(map(str.strip, names))).split(","):
         if name.lower() in sets:
-            found += sets[name.lower()]()
+            found += sets[name.lower()]
         elif _OPTION.search(name):
             rom, options = _parse(name)
             for values in itertools.product(*options.values()):
@@ -122,7 +122,7 @@ def _choices(rom: str) -> dict[str, list[int]]:
 
     ALEInterface.setLoggerMode(LoggerMode.Error)
     emulator = ALEInterface()
-    emulator.loadROM(roms.get_rom_path(rom))
+    emulator.loadROM(str(roms.get_rom_path(rom)))
     state = emulator.cloneState()
     modes = [state.getCurrentMode(), *emulator.getAvailableModes()]
     difficulties = [state.getDifficulty(), *emulator.getAvailableDifficulties()]

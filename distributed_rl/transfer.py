@@ -120,7 +120,11 @@ def _runs(
 ) -> list[Config]:
     """Checked before any is started."""
     home = folder / re.sub(r"[^\w-]+", "_", game)
-    own = {"games": game, "held_out": [], "init_from": source if kind == "fine_tuned" else None}
+    own: dict[str, Any] = {
+        "games": game,
+        "held_out": [],
+        "init_from": source if kind == "fine_tuned" else None,
+    }
     runs = [
         resolve([recipe, own, {"seed": seed, "run_dir": home / f"{kind}-seed-{seed}"}])
         for seed in range(seeds)

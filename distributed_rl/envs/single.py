@@ -28,7 +28,7 @@ class AtariGame:
         emulator.setInt("random_seed", int(emulator_seed.astype(np.int32)))
         emulator.setInt("max_num_frames_per_episode", protocol.max_frames)
         emulator.setFloat("repeat_action_probability", protocol.sticky_actions)
-        emulator.loadROM(roms.get_rom_path(rom))
+        emulator.loadROM(str(roms.get_rom_path(rom)))
         if "mode" in options:
             emulator.setMode(options["mode"])
         if "difficulty" in options:

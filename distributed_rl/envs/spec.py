@@ -63,8 +63,8 @@ def _describe_one(game: str, protocol: EnvConfig) -> Spec:
     with gym.make(game, protocol.max_frames) as env:
         assert isinstance(env.action_space, gymnasium.spaces.Discrete)
         frame = gym.frame_encoder(env.observation_space)(env.observation_space.sample())
-        stack = protocol.frame_stack if frame.ndim == 3 else 1
-        return Spec(frame.shape, stack, int(env.action_space.n), atari=False)
+        actions = int(env.action_space.n)
+    return Spec(frame.shape, protocol.frame_stack if frame.ndim == 3 else 1, actions, atari=False)
 
 
 def open_batch(

@@ -35,8 +35,8 @@ class Tasks:
         self._waiting: collections.deque[tuple[int, tuple]] = collections.deque()
         self._limit = 2 * cores
         # A process cannot raise its priority again, so a background one serves a single task.
-        options = {"num_cpus": 0, "max_calls": 1} if background else {"num_cpus": 1}
-        self._task = ray.remote(**options)(_play_share)
+        remote = ray.remote(num_cpus=0, max_calls=1) if background else ray.remote(num_cpus=1)
+        self._task: Any = remote(_play_share)
         known = registrations([episode.game for episode in episodes])
         count = min(cores, len(episodes))
         if not background:
@@ -61,7 +61,7 @@ class Tasks:
         while self._running and (ready := ray.wait(list(self._running), timeout=seconds)[0]):
             stream, seconds = ready[0], 0
             try:
-                episode, outcome = ray.get(next(stream))
+                episode, outcome = ray.get(next(stream))  # type: ignore[arg-type]
             except StopIteration:
                 del self._running[stream]
                 self._submit()

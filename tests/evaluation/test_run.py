@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
-from distributed_rl import InputError, RunError, evaluate, load_policy
+from distributed_rl import InputError, RunError, evaluate, load_policy, train
 from distributed_rl.cli.main import main
 from distributed_rl.evaluation import results, statistics
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
@@ -179,6 +179,21 @@ def test_a_failed_evaluation_does_not_end_training(make_checkpoint, tmp_path):
     periodic.start(saved)
     assert (periodic.finish(wait=True), periodic.due(10**9)) == ({}, True)
     assert not (tmp_path / "best").exists()
+
+
+def test_one_worker_trains_on_two_games_and_keeps_the_best(tmp_path):
+    narrow = paying("Narrow-v0", 10, 20)  # the third of the network's actions would raise
+    settings = {"eval.period_steps": 2000, "eval.wait_seconds": 300, "wandb.mode": "disabled"}
+    train("debug", settings, games=[SEEN, narrow], held_out=UNSEEN, run_dir=tmp_path)
+    row = {key: value for each in RunFolder(tmp_path).rows() for key, value in each.items()}
+    assert 1 <= row[f"returns/{SEEN}"] <= 3
+    assert 10 <= row[f"returns/{narrow}"] <= 20
+    seen = [row[f"eval/returns/{game}"] for game in (SEEN, narrow)]
+    assert row["eval/episodic_return"] == np.mean(seen) < row[f"eval/held_out/{UNSEEN}"]
+    scores = evaluate(tmp_path / "best", games="seen,held_out", episodes=10)["games"]
+    assert [each["held_out"] for each in scores.values()] == [False, False, True]
+    assert [each["mean"] for each in scores.values()][:2] == seen
+    assert len(list(tmp_path.glob("eval/*.json"))) == 1
 
 
 def test_transfer_sets_four_policies_side_by_side(make_run, tmp_path, capsys):
