@@ -6,7 +6,7 @@ from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError, RunError
 from distributed_rl.training import nodes
-from distributed_rl.training.fleet import Fleet
+from distributed_rl.training.fleet import BUILD_SECONDS, Fleet
 from distributed_rl.training.layout import Layout, allowance, plan_workers
 from distributed_rl.training.learners import Learners
 from distributed_rl.training.workers import Workers
@@ -57,6 +57,8 @@ class Capacity:
         if (can_train and flexible) or len(placed) > self._most_placed:
             self._last_hope, self._most_placed = now, len(placed)
         elif now - self._last_hope > (timeout := self._config.cluster.start_timeout_seconds):
+            if now - self._last_hope < BUILD_SECONDS and nodes.actors_are_starting():
+                return  # a slow disk is no lack of room
             have = {"CPU": sum(n.cpus for n in live), "GPU": sum(n.gpus for n in live)}
             message = (
                 f"{self._shortage('has', have)}; {placed.count('worker')} of "

@@ -54,5 +54,12 @@ def autoscaler_limits() -> dict[str, int] | None:
     return ray._private.state.state.get_max_resources_from_cluster_config()
 
 
+def actors_are_starting() -> bool:
+    """Whether any actor of this run has found room, and is still importing its code."""
+    job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
+    waiting = ray._private.state.actors(job_id=job, actor_state_name="PENDING_CREATION")
+    return any(actor["Address"]["Port"] for actor in waiting.values())
+
+
 def _free_gpu_memory() -> int:
     return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0
