@@ -1,0 +1,76 @@
+"""Freezes a shard, then the learner, during Pong, and watches memory while the rest wait.
+
+python -m benchmarks.stalls --seconds=90
+"""
+
+import argparse
+import contextlib
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from ray._private.internal_api import get_memory_info_reply
+
+from benchmarks.local_cluster import Driver, LocalCluster, local_cluster
+
+SETTINGS = (
+    *("apex", "--games=pong", "--workers.count=1", "--workers.envs=4", "--replay.shards=2"),
+    *("--replay.capacity=50000", "--replay.min_steps=400", "--replay.segment_steps=32"),
+    *("--learner.batch_size=32", "--cluster.call_timeout_seconds=3600", "--cluster.cpus=1"),
+)
+SETTLED_SECONDS = 1.5  # without a new row, after which the calls that were under way have landed
+
+
+def stalls(cluster: LocalCluster, run_dir: Path, seconds: float) -> dict:
+    results = {}
+    with cluster.train(run_dir, *SETTINGS) as driver:
+        driver.until_learning()
+        for kind in "shard", "learner":
+            victim, before = cluster.actors(kind)[0], driver.row["global_step"]
+            victim.suspend()
+            try:
+                _wait_until_still(driver)
+                first = _memory(cluster, driver)
+                time.sleep(seconds)
+                last = _memory(cluster, driver)
+                played = driver.row["global_step"] - before
+            finally:
+                victim.resume()
+            driver.until_learning()
+            memory = {name: [first[name], last[name]] for name in first}
+            results[kind] = {"steps_played": played, **memory}
+    return results
+
+
+def _wait_until_still(driver: Driver) -> None:
+    """Gives up after a while: workers that never wait show in the results."""
+    for _ in range(10):
+        step = driver.row["global_step"]
+        time.sleep(SETTLED_SECONDS)
+        if driver.row["global_step"] == step:
+            return
+
+
+def _memory(cluster: LocalCluster, driver: Driver) -> dict[str, float]:
+    processes = [psutil.Process(driver.process.pid)]
+    processes += [p for kind in ("worker", "shard", "learner") for p in cluster.actors(kind)]
+    resident = 0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            resident += process.memory_info().rss
+    store = get_memory_info_reply(cluster.nodes.global_state).store_stats
+    return {
+        "resident_mb": round(resident / 1e6, 1),
+        "object_store_mb": round(store.object_store_bytes_used / 1e6, 1),
+        "spilled_mb": store.spilled_bytes_total / 1e6,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=90, help="The length of each stall.")
+    seconds = parser.parse_args().seconds
+    with local_cluster(2, 2) as cluster, tempfile.TemporaryDirectory() as scratch:
+        print(json.dumps(stalls(cluster, Path(scratch, "run"), seconds), indent=1))

@@ -1,0 +1,112 @@
+"""`drl submit` against a real job server, with its token, and a mirror on a real S3 server."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from benchmarks.local_cluster import local_cluster
+from distributed_rl.cli.main import main
+
+ENVIRONMENT = """
+from pathlib import Path
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+steps = int(Path(__file__).with_name("steps.txt").read_text())
+gymnasium.register("Short-v0", CartPoleEnv, max_episode_steps=steps)
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(s3):
+    with local_cluster(2, job_server=True) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "mine").mkdir()
+    for name, text in {
+        "mine/__init__.py": "",
+        "mine/short.py": ENVIRONMENT,
+        "mine/steps.txt": "5",
+        "mine/unrelated.py": "PASSWORD = 'private'",
+        ".env": "PASSWORD=private",
+        "mine.yaml": "# private\ngames: [mine.short:Short-v0]\nseed: 7\nwandb: {mode: disabled}",
+    }.items():
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+def submit(cluster, project, *arguments, **environment):
+    command = ["submit", f"--address=http://{cluster.nodes.webui_url}", *arguments]
+    return subprocess.run(
+        [sys.executable, "-m", "distributed_rl", *command],
+        cwd=project,
+        env=os.environ | {"RAY_ADDRESS": "127.0.0.1:1"} | environment,
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_a_job_trains_on_the_head_and_a_new_head_resumes_it_from_the_mirror(
+    cluster, project, bucket
+):
+    name = "runs/a b; $(touch x)"
+    common = (f"--run_dir={name}", f"--mirror=s3://{bucket.name}/a", "--include=mine/steps.txt")
+    first = submit(cluster, project, "debug", "mine.yaml", *common)
+    assert first.returncode == 0, first.stdout + first.stderr
+    assert "Stopped by total_steps at step 2,000" in first.stdout
+    run = cluster.home / name
+    history = (run / "metrics.jsonl").read_text()
+    assert json.loads(history.splitlines()[-1])["charts/recent_return"] == 5
+
+    (uploaded,) = cluster.home.glob("ray/session_latest/runtime_resources/working_dir_files/*/")
+    names = {file.name for file in uploaded.rglob("*.*") if file.suffix != ".pyc"}
+    assert names == {"__init__.py", "short.py", "steps.txt"}
+
+    shutil.rmtree(run)
+    games = "--games=mine.short:Short-v0"
+    second = submit(cluster, project, games, *common, "--total_steps=2500", "--json")
+    assert json.loads(second.stdout)["steps"] == 2500, second.stderr
+    assert "Resuming at step 2,000" in second.stderr and "of saved replay" in second.stderr
+    assert yaml.safe_load((run / "config.yaml").read_text())["seed"] == 7
+    assert (run / "metrics.jsonl").read_text().startswith(history)
+
+    refused = submit(cluster, project, games, *common, "--seed=8")
+    assert refused.returncode == 2
+    assert "cannot change seed" in refused.stdout
+
+    written = [item.get()["Body"].read() for item in bucket.objects.all()]
+    written += [file.read_bytes() for file in run.rglob("*") if file.is_file()]
+    written += [(done.stdout + done.stderr).encode() for done in (first, second)]
+    token = (cluster.home / ".ray/auth_token").read_text().strip()
+    for secret in token, os.environ["AWS_SECRET_ACCESS_KEY"], "# private":
+        assert not any(secret.encode() in data for data in written)
+
+
+def test_the_job_server_wants_its_token(cluster, project):
+    done = submit(cluster, project, "debug", RAY_AUTH_TOKEN="another")
+    assert done.returncode == 2
+    assert "needs its cluster's token" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        ("--learner.lr=fast", "learner.lr"),
+        ("--games=pnog", "did you mean 'pong'"),
+        ("missing.yaml", "cannot read missing.yaml"),
+        ("--include=../other.txt", "not a file under the current folder"),
+        ("--mirror=s3://key:secret@bucket/a", "no password"),
+        ("--address=127.0.0.1:6379", "job server's URL"),
+        ("--address=http://127.0.0.1:1", "no Ray job server answers"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_sent(capsys, argument, cause):
+    assert main(["submit", "--address=http://127.0.0.1:1", argument]) == 2
+    assert cause in capsys.readouterr().err
