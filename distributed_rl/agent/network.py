@@ -1,5 +1,6 @@
 """The Q-network."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -75,8 +76,7 @@ class QNetwork(nn.Module):
     def predict(self, observation: Tensor, legal: Tensor) -> Prediction:
         """Dueling (Wang et al. 2016) makes each output V + A − the mean of A over legal actions."""
         fractions = self._fractions(observation)
-        mixed = self.dtype != torch.float32
-        with torch.autocast(observation.device.type, self.dtype, mixed, cache_enabled=False):
+        with self._precision(observation):
             features = self.trunk(observation)
             if self.settings.head == "iqn":
                 features = features[:, None] * self.embedding(fractions)
@@ -140,6 +140,11 @@ class QNetwork(nn.Module):
         midpoints = (torch.arange(count)[None] + 0.5) / count
         self.register_buffer("midpoints", midpoints, persistent=False)
         return 1 if settings.head == "iqn" else count
+
+    def _precision(self, observation: Tensor) -> contextlib.AbstractContextManager:
+        if self.dtype == torch.float32:  # even a disabled autocast takes time that an MLP notices
+            return contextlib.nullcontext()
+        return torch.autocast(observation.device.type, self.dtype, cache_enabled=False)
 
     def _fractions(self, observation: Tensor) -> Tensor | None:
         if self.settings.head == "iqn" and self.training:
