@@ -15,11 +15,13 @@ from pathlib import Path
 
 import psutil
 
+from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.tracking import Tracker
 
 CONFIG = Config(wandb={"mode": "offline"})
+PONG = load(Config, ["pong"])
 SETTLE_SECONDS = 5
 
 
@@ -55,7 +57,9 @@ def steps_per_second(path: Path, mode: str, seconds: float) -> float:
         [*command, *(f"--{k}={v}" for k, v in flags.items())], check=True, stdout=subprocess.DEVNULL
     )
     first, *_, last = [row for row in RunFolder(path).rows() if row["updates"]]
-    return (last["global_step"] - first["global_step"]) / (last["wall_time"] - first["wall_time"])
+    steps_per_update = PONG.learner.batch_size / PONG.replay.samples_per_step
+    updates = last["updates"] - first["updates"]  # steps arrive in bursts, and updates smoothly
+    return steps_per_update * updates / (last["wall_time"] - first["wall_time"])
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.settings import MAY_CHANGE, resolve
 from distributed_rl.training import layout, nodes
 from distributed_rl.training.metrics import RECENT_EPISODES
-from distributed_rl.training.run import signals as signals
+from distributed_rl.training.run import signals
 
 PROCESS_BYTES = 1.5e9  # a run's driver, learner and first worker, before any replay
 # The sweep sets these for each invocation, so the values stored in a run folder must not return.

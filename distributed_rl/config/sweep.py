@@ -74,7 +74,7 @@ def _choices(key: str, value: Any) -> list[Any]:
         return [value]
     if isinstance(value, str):
         value = [item.strip(" '\"") for item in value.strip("[] ").split(",")]
-    choices = list(value) if isinstance(value, list | tuple | range) else [value]
+    choices: list[Any] = list(value) if isinstance(value, list | tuple | range) else [value]
     if not choices or "" in choices:
         raise InputError(f"{key} has an empty value")
     if key != "games":

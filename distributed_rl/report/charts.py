@@ -19,6 +19,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 DASHES = ("-", "--", "-.")
 PUBLISHED_DASHES = ((0, (1, 1.5)), (0, (4, 2)), (0, (6, 1.5, 1, 1.5)))
 WIDTH_INCHES = 9
+GRID_COLUMNS = 4
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "report",
@@ -54,8 +55,9 @@ def styles(labels: Sequence[str]) -> dict[str, Style]:
     }
 
 
-def draw(panels: Sequence[Panel], looks: Mapping[str, Style], columns: int) -> bytes:
-    columns = min(columns, len(panels))
+def draw(panels: Sequence[Panel], looks: Mapping[str, Style], in_pairs: bool) -> bytes:
+    """`in_pairs` puts two panels in a row, on one scale."""
+    columns = min(2 if in_pairs else GRID_COLUMNS, len(panels))
     rows = math.ceil(len(panels) / columns)
     published = dict.fromkeys(label for panel in panels for label in panel.published)
     shown = {label: looks[label] for panel in panels for label in panel.curves} | {
@@ -77,6 +79,8 @@ def draw(panels: Sequence[Panel], looks: Mapping[str, Style], columns: int) -> b
             left, bottom = column * cell_width + 0.65, (rows - 1 - row) * cell_height + 0.5
             size = (cell_width - 0.8) / width, (cell_height - 0.8) / height
             axes = figure.add_axes((left / width, bottom / height, *size))
+            if in_pairs and column:
+                axes.sharey(figure.axes[-2])
             _draw_panel(axes, panel._replace(y_label="") if column else panel, shown)
         handles = [Line2D([], [], **look) for look in shown.values()]
         figure.legend(handles, list(shown), loc="upper center", ncols=legend_columns)

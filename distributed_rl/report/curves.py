@@ -32,13 +32,14 @@ class Curve(NamedTuple):
     """How many of the points every seed has reached; None for all."""
 
 
-def binned(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Curve:
-    """Weighted means in `POINTS` equal stretches of x."""
+def binned(x: np.ndarray, y: np.ndarray, weights: np.ndarray, count: int = POINTS) -> Curve:
+    """Weighted means in `count` equal stretches of x."""
     finite = np.isfinite(y)
     x, y, weights = x[finite], y[finite], weights[finite]
-    bins = np.minimum(x / x.max(initial=1e-9) * POINTS, POINTS - 1).astype(int)
+    bins = np.minimum(x / x.max(initial=1e-9) * count, count - 1).astype(int)
     total = np.bincount(bins, weights)
-    return Curve(*(np.bincount(bins, v * weights)[total > 0] / total[total > 0] for v in (x, y)))
+    x, y = (np.bincount(bins, v * weights)[total > 0] / total[total > 0] for v in (x, y))
+    return Curve(x, y)
 
 
 def over_seeds(curves: Sequence[Curve]) -> Curve:
@@ -80,4 +81,5 @@ def _dopamine_table() -> tuple[np.ndarray, dict[tuple[str, str], np.ndarray]]:
     lines = Path(__file__).with_name("dopamine.csv").read_text().splitlines()
     header, *rows = csv.reader(line for line in lines if not line.startswith("#"))
     table = {(game, agent): np.array(scores, float) for game, agent, *scores in rows}
-    return 1e6 * np.array(header[2:], float), table
+    # Each figure is a mean over the million frames before it. Our own bins stand at their middle.
+    return 1e6 * (np.array(header[2:], float) - 0.5), table

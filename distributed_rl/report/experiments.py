@@ -59,7 +59,7 @@ def _label(differing: dict[str, str], runs: list[Run]) -> str:
     by_settings = ", ".join(f"{key}={value}" for key, value in differing.items())
     if 0 < len(by_settings) <= MAX_LABEL:
         return by_settings
-    words = zip(*(re.split(r"(?=[/,_-])", run.name) for run in runs), strict=False)
-    name = "".join(each[0] for each in words if len(set(each)) == 1)
+    words = [re.split(r"(?=[/,_-])", run.name) for run in runs]
+    name = "".join(word for word in words[0] if all(word in others for others in words))
     name = name if len(runs) == 1 else name.strip("/,_-") or runs[0].path.parent.name
     return name if len(name) <= MAX_LABEL else f"{name[: MAX_LABEL - 1]}…"

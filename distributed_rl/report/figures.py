@@ -10,7 +10,6 @@ from distributed_rl.report.charts import Panel
 from distributed_rl.report.experiments import Experiment
 from distributed_rl.report.reading import Baseline
 
-GRID_COLUMNS = 4
 MOST_SIDE_BY_SIDE = 3  # games, beyond which frames and time each get a grid of their own
 BANDS = (
     "Lines are means over seeds and bands span the lowest to the highest seed; "
@@ -18,7 +17,8 @@ BANDS = (
 )
 DOPAMINE = (
     "Grey: Dopamine's published means of 5 seeds (Castro et al. 2018; google/dopamine, "
-    "Apache-2.0), drawn only where every run in the panel has its protocol."
+    "Apache-2.0), each at the middle of the million frames that it covers, and only where every "
+    "run in the panel has the same protocol."
 )
 
 
@@ -35,7 +35,9 @@ def draw_all(experiments: Sequence[Experiment], baselines: Sequence[Baseline]) -
     of = {chart: [p for (c, _), p in panels.items() if c == chart] for chart, _ in panels}
     by_frames, by_time = of.get("frames", []), of.get("time", [])
 
-    notes = [BANDS]
+    has_seeds = any(c.complete is not None for each in lines.values() for c in each.values())
+    bands = BANDS if has_seeds else ""
+    notes = [bands]
     if any(panel.published for panel in by_frames):
         notes.append(DOPAMINE)
     if baselines:
@@ -52,13 +54,13 @@ def draw_all(experiments: Sequence[Experiment], baselines: Sequence[Baseline]) -
         wanted = [("return", paired, training)]
     else:
         wanted = [("return-by-frames", by_frames, training)]
-        wanted += [("return-by-time", by_time, f"The same against wall time. {BANDS}")]
+        wanted += [("return-by-time", by_time, f"The same against wall time. {bands}")]
     wanted += [
-        ("evaluation", of.get("evaluation", []), f"Evaluation during training. {BANDS}"),
-        ("throughput", of.get("speed", []), "Steps a second: mean, slowest and fastest run."),
+        ("evaluation", of.get("evaluation", []), f"Evaluation during training. {bands}"),
+        ("throughput", of.get("speed", []), "Steps a second, over each experiment's runs."),
     ]
     return [
-        Figure(name, charts.draw(each, looks, 2 if name == "return" else GRID_COLUMNS), caption)
+        Figure(name, charts.draw(each, looks, name == "return"), caption)
         for name, each, caption in wanted
         if each
     ]

@@ -17,10 +17,12 @@ from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.config.loading import flatten
 from distributed_rl.errors import InputError
-from distributed_rl.report.curves import Curve, binned
+from distributed_rl.report.curves import POINTS, Curve, binned
 from distributed_rl.runs.folder import Row, RunFolder
 
 MAX_RUNS = 2000
+EPISODES_IN_BIN = 10
+FEWEST_BINS = 10
 
 logger = logging.getLogger(__name__)
 
@@ -101,8 +103,9 @@ def _read_run(folder: RunFolder, name: str, settings: dict[str, Any]) -> Run:
     curves = {}
     for game, points in returns.items():
         frames, seconds, score, episodes = np.array(points, float).T
-        curves["frames", game] = binned(frames, score, episodes)
-        curves["time", game] = binned(seconds, score, episodes)
+        count = int(np.clip(episodes.sum() / EPISODES_IN_BIN, FEWEST_BINS, POINTS))
+        curves["frames", game] = binned(frames, score, episodes, count)
+        curves["time", game] = binned(seconds, score, episodes, count)
     for game, points in scores.items():
         curves["evaluation", game] = Curve(*np.array(sorted(points), float).T)
     if len(speeds) > 1:
@@ -123,15 +126,15 @@ def _read_baseline(folder: RunFolder, name: str, settings: dict[str, Any]) -> Ba
     curves = {}
     for algorithm, each in points.items():
         x, *columns = np.array(each, float).T
-        lines = [binned(x, column, np.ones_like(x)) for column in columns]
-        curves[algorithm] = Curve(lines[0].x, *(line.y for line in lines))
+        mean, low, high = (binned(x, column, np.ones_like(x)) for column in columns)
+        curves[algorithm] = Curve(mean.x, mean.y, low.y, high.y)
     results = folder.path / "results.json"
     figures = json.loads(results.read_bytes())["algorithms"] if results.exists() else {}
     return Baseline(folder.path, name, game, figures, curves)
 
 
 def _rows(folder: RunFolder) -> Iterator[Row]:
-    """As `RunFolder.rows`, but streamed and thrice as fast: a sweep has millions."""
+    """As `RunFolder.rows`, but streamed through a faster parser: a sweep has millions."""
     if not folder.metrics_file.exists():
         return
     with folder.metrics_file.open("rb") as file:

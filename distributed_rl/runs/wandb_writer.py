@@ -151,7 +151,7 @@ def _evaluation_row(result: dict[str, Any]) -> Row:
         figures = [each["mean"], low, high, each["human_normalized"], len(each["returns"])]
         table.append([game, each["held_out"], *figures])
     columns = ["game", "held_out", "mean", "low", "high", "human_normalized", "episodes"]
-    row["eval/games"] = wandb.Table(columns, table)
+    row["eval/games"] = wandb.Table([*columns], table)
     if seen := [mean for key, mean in row.items() if key.startswith("eval/returns/")]:
         row["eval/episodic_return"] = sum(seen) / len(seen)
     for group, each in result["aggregate"].items():

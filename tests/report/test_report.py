@@ -90,9 +90,9 @@ def test_smoothing_weighs_each_row_by_its_episodes(tmp_path):
 
 
 def test_dopamine_is_cut_to_the_length_of_the_runs():
-    curve = curves.dopamine("pong", 7.5e6)["Dopamine DQN"]
+    curve = curves.dopamine("pong", 7e6)["Dopamine DQN"]
 
-    assert (curve.x / 1e6).tolist() == [1, 2, 3, 4, 5, 7.5]
+    assert (curve.x / 1e6).tolist() == [0.5, 1.5, 2.5, 3.5, 4.5, 7]
     assert curve.y[[0, -1]] == pytest.approx([-20.35, (-15.36 - 4.93) / 2])
 
 
