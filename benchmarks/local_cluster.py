@@ -5,6 +5,7 @@ Everything listens on loopback alone, and nothing is sent to any other host.
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -34,15 +35,15 @@ class LocalCluster:
     def __init__(self, nodes: Any, home: Path) -> None:
         self.nodes, self.home = nodes, home
 
-    def add_node(self, cpus: int) -> Any:
-        options = {"num_cpus": cpus, "memory": 4 * 2**30, "dashboard_agent_listen_port": 0}
-        for _ in range(3):
+    def add_node(self, cpus: int, **options: Any) -> Any:
+        options |= {"num_cpus": cpus, "memory": 4 * 2**30, "dashboard_agent_listen_port": 0}
+        for _ in range(10):
             try:
                 return self.nodes.add_node(**options)
             except Exception as error:  # on a busy machine a node gives up on its slow agents
                 if "timed out during startup" not in str(error):
                     raise
-        raise RuntimeError("a node timed out during start-up, three times")
+        raise RuntimeError("a node timed out during start-up, ten times")
 
     def actors(self, kind: str, node: Any = None) -> list[psutil.Process]:
         """The live processes of this cluster that are a worker, a shard or a learner."""
@@ -101,9 +102,9 @@ class Driver:
             time.sleep(0.1)
 
     def until_learning(self, **metrics: float) -> None:
-        """Waits for rows with these metrics (`_` for `/`), and then for further updates."""
+        """Waits for metrics (`_` for `/`) to reach these values, and then for further updates."""
         wanted = {name.replace("_", "/"): value for name, value in metrics.items()}
-        self.until(lambda: all(self.row[name] == value for name, value in wanted.items()))
+        self.until(lambda: all(self.row[name] >= value for name, value in wanted.items()))
         updates = self.row["updates"]
         self.until(lambda: self.row["updates"] > updates)
 
@@ -123,7 +124,8 @@ def local_cluster(*cpus: int, job_server: bool = False) -> Iterator[LocalCluster
     from ray.cluster_utils import Cluster
 
     with contextlib.ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="drl", dir="/tmp")))
+        home = Path(tempfile.mkdtemp(prefix="drl", dir="/tmp"))  # short, for Ray's socket paths
+        stack.callback(shutil.rmtree, home, ignore_errors=True)
         # With this file there, Ray does not ask the cloud metadata addresses where it is running.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         environment = ray_session.LOCAL_ENVIRONMENT | {
@@ -138,11 +140,10 @@ def local_cluster(*cpus: int, job_server: bool = False) -> Iterator[LocalCluster
             stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
         cluster = LocalCluster(Cluster(), home)
         stack.callback(cluster.nodes.shutdown)
-        cluster.nodes.add_node(
-            num_cpus=0,
+        cluster.add_node(
+            cpus=0,
             include_dashboard=job_server,
             dashboard_port=0,
-            dashboard_agent_listen_port=0,
             # Ray would take 20 seconds to notice that a node is gone.
             _system_config={"health_check_period_ms": 300},
         )

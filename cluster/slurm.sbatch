@@ -24,7 +24,11 @@ unset RAY_ADDRESS
 
 driver='' out_of_time=''
 trap 'out_of_time=1; [[ -z $driver ]] || kill -TERM "$driver" || true' USR1
-trap 'jobs -p | xargs -r kill' EXIT
+stop_ray() {
+    jobs -pr | xargs -r kill || true
+    wait
+}
+trap stop_ray EXIT
 
 # Ray does not see Slurm's limit on cores, so each node is told its own.
 port=6379
@@ -58,6 +62,7 @@ if [[ -z $out_of_time ]]; then
     while status=0; wait "$driver" || status=$?; ((status == 128 + $(kill -l USR1))); do :; done
 fi
 if [[ -n $out_of_time && $status == 143 ]]; then
+    stop_ray  # first, or the job's next life could find the port taken
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -192,9 +192,10 @@ class Fleet:
         if self._repeats[key] >= (MAX_REPEATED_ERRORS if raised else MAX_REPEATED_DEATHS):
             details = getattr(error, "traceback_str", error or "")
             raise RunError(f"{actor} {reason}, {self._repeats[key]} times in a row\n{details}")
-        logger.warning("%s %s; replacing it", actor, reason)
-        restarts = self._counters.restarts
-        restarts[actor.kind] = restarts.get(actor.kind, 0) + 1
+        if actor.node:  # else it never ran: it was sent to a node whose loss Ray had yet to see
+            logger.warning("%s %s; replacing it", actor, reason)
+            restarts = self._counters.restarts
+            restarts[actor.kind] = restarts.get(actor.kind, 0) + 1
         self.kill(actor)
         actor.replace(actor)
 
