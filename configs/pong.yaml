@@ -1,6 +1,9 @@
-# `dqn`, set to solve Pong soon: small batches, a small replay, and little exploration.
+# `dqn`, set to solve Pong soon: small batches, a small replay, little exploration, and a first layer
+# that favours what moves.
 games: pong
 total_steps: 2_000_000
+network:
+  motion_gain: 8
 learner:
   batch_size: 64
 exploration:

@@ -166,7 +166,7 @@ def _trunk(settings: NetworkConfig, spec: Spec, width: int) -> Cnn | Impala | Ml
         return UserTrunk(settings.trunk, spec)
     if not spec.pixels:
         return Mlp(spec, width)
-    return Impala(settings, spec) if settings.trunk == "impala" else Cnn(spec)
+    return Impala(settings, spec) if settings.trunk == "impala" else Cnn(spec, settings.motion_gain)
 
 
 def check_network(config: Config, spec: Spec, weights: Weights | None = None) -> None:

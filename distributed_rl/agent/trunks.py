@@ -20,37 +20,55 @@ class FoldedConvolution(nn.Conv2d):
 
     It runs as the 2×2 convolution over 4×4 blocks of pixels that it equals. With 64 channels in
     place of 4, that suits tensor cores and vector units far better.
+
+    `motion_gain` amplifies each frame's difference from the mean of the stack. It is applied to the
+    weights, so the layer can compute the same functions at the same cost, but a small moving ball
+    is no longer drowned by the background while it learns.
     """
 
-    def __init__(self, channels: int, filters: int) -> None:
-        super().__init__(channels, filters, kernel_size=8, stride=4)
+    order: Tensor
+    """Where each group of four pixels of the folded picture is in the plain one."""
+
+    def __init__(self, spec: Spec, filters: int, motion_gain: float = 1) -> None:
+        colours, height, width = spec.frame_shape
+        super().__init__(spec.stack * colours, filters, kernel_size=8, stride=4)
+        self._stack, self._motion_gain = spec.stack, motion_gain
+        self._rows, self._columns = height // 4, width // 4
+        shape = (self.in_channels, self._rows, 4, self._columns)
+        order = torch.arange(math.prod(shape)).view(shape).permute(1, 3, 0, 2).flatten()
+        self.register_buffer("order", order, persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """[batch, channels, height, width] to [batch, filters, height / 4 - 1, width / 4 - 1]."""
-        rows, columns = pixels.shape[2] // 4, pixels.shape[3] // 4
-        # Viewed as int32, four pixels move as one element.
-        words = pixels[..., : rows * 4, : columns * 4].contiguous().view(torch.int32)
-        blocks = words.unflatten(2, (rows, 4)).permute(0, 2, 4, 1, 3).contiguous()
-        folded = blocks.view(torch.uint8).flatten(3).permute(0, 3, 1, 2)
-        weight = functional.pixel_unshuffle(self.weight, 4) / 255
-        return functional.conv2d(folded.to(active_dtype(pixels)), weight, self.bias)
+        pixels = pixels[..., : self._rows * 4, : self._columns * 4].contiguous()
+        # Four pixels move as one element. Only float32 has a fast gather, and it moves bits as is.
+        blocks = pixels.flatten(1).view(torch.float32).index_select(1, self.order)
+        folded = blocks.view(torch.uint8).unflatten(1, (self._rows, self._columns, -1))
+        weight = self.weight
+        if self._motion_gain != 1:
+            by_frame = weight.unflatten(1, (self._stack, -1))
+            weight = by_frame.mean(1, keepdim=True).lerp(by_frame, self._motion_gain).flatten(1, 2)
+        return functional.conv2d(
+            folded.permute(0, 3, 1, 2).to(active_dtype(pixels)),
+            functional.pixel_unshuffle(weight, 4) / 255,
+            self.bias,
+        )
 
 
 class Cnn(nn.Module):
     """The convolutions of Mnih et al. (2015)."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, motion_gain: float) -> None:
         super().__init__()
-        channels, *sides = spec.frame_shape
         self.layers = nn.Sequential(
-            FoldedConvolution(spec.stack * channels, 32),
+            FoldedConvolution(spec, 32, motion_gain),
             nn.ReLU(inplace=True),
             nn.Conv2d(32, 64, kernel_size=4, stride=2),
             nn.ReLU(inplace=True),
             nn.Conv2d(64, 64, kernel_size=3),
             nn.ReLU(inplace=True),
         ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.features = 64 * math.prod((side // 4 - 5) // 2 - 1 for side in sides)
+        self.features = 64 * math.prod((side // 4 - 5) // 2 - 1 for side in spec.frame_shape[1:])
 
     def forward(self, observation: Tensor) -> Tensor:
         # Flattened in memory order, which needs no copy.

@@ -13,6 +13,8 @@ class NetworkConfig(Section):
     """cnn or impala for pictures (vectors get an MLP), or your own network as module:Class."""
     hidden: Count | None = Field(None, le=16_384)
     """Units in a hidden layer. Unset: 512 after the CNN, 256 in the MLP's two layers."""
+    motion_gain: Positive = Field(1.0, le=100)
+    """Amplify what differs between the frames of a stack, in the first layer of the cnn trunk."""
     dueling: bool = True
     """Learn a state value and advantages, not Q directly."""
     two_streams: bool = False

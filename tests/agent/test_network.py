@@ -32,12 +32,21 @@ def seeded():
 
 @pytest.mark.parametrize("shape", [(4, 84, 84), (12, 37, 50), (1, 36, 39)])
 def test_the_folded_convolution_and_its_gradient_equal_a_plain_one(shape):
-    folded = FoldedConvolution(shape[0], 8)
+    folded = FoldedConvolution(Spec(shape, 1, 2, atari=False), 8)
     pixels = torch.randint(256, (3, *shape), dtype=torch.uint8)
     ours, plain = folded(pixels), functional.conv2d(pixels / 255, folded.weight, folded.bias, 4)
     torch.testing.assert_close(ours, plain)
     gradients = [torch.autograd.grad(y.square().mean(), folded.weight) for y in (ours, plain)]
     torch.testing.assert_close(*gradients)
+
+
+def test_motion_gain_amplifies_each_frame_s_difference_from_the_stack_s_mean():
+    folded = FoldedConvolution(Spec((3, 36, 36), 4, 2, atari=False), 8, motion_gain=8)
+    pixels = torch.randint(256, (2, 4, 3, 36, 36), dtype=torch.uint8)
+    still = (pixels / 255).mean(1, keepdim=True)
+    amplified = (still + 8 * (pixels / 255 - still)).flatten(1, 2)
+    plain = functional.conv2d(amplified, folded.weight, folded.bias, 4)
+    torch.testing.assert_close(folded(pixels.flatten(1, 2)), plain, atol=1e-4, rtol=0)
 
 
 def test_the_default_network_keeps_the_tensors_that_checkpoints_name():
