@@ -1,4 +1,4 @@
-"""Wall time of each command, and of its Python entry point, on a small and a ten times larger input.
+"""Time of each command and its Python entry point, on a small and a ten times larger input.
 
 python -m benchmarks.commands
 """
@@ -23,25 +23,25 @@ def seconds(command: list[str], folder: str) -> float:
 
 def cases(size: int, run: str) -> dict[str, tuple[str, str]]:
     """By name: a command's arguments, and the same job in Python."""
-    steps, frames, seeds = 2000 * size, 2000 * size, 100 * size
+    steps, length, seeds = 2000 * size, 5 * size, 100 * size
     return {
         "train, 2,000 steps": (
-            f"train debug --games=qbert --total_steps={steps} --run_dir={run}",
-            f"train('debug', games='qbert', total_steps={steps}, run_dir='{run}-python')",
+            f"train debug --games=boxing --total_steps={steps} --run_dir={run}",
+            f"train('debug', games='boxing', total_steps={steps}, run_dir='{run}-python')",
         ),
-        "eval, 8 episodes": (
-            f"eval {run} --episodes={8 * size}",
-            f"evaluate('{run}', episodes={8 * size})",
+        "eval, 4 episodes": (
+            f"eval {run} --episodes={4 * size}",
+            f"evaluate('{run}', episodes={4 * size})",
         ),
-        "watch, 2,000 frames": (
-            f"watch {run} --game=pong --max_frames={frames}",
-            f"watch('{run}', game='pong', max_frames={frames})",
+        "watch, 5 seconds": (
+            f"watch {run} --max_seconds={length}",
+            f"watch('{run}', max_seconds={length})",
         ),
         "baseline, 100 seeds": (
             f"baseline sarsa --env=Taxi-v4 --episodes=500 --seeds={seeds}",
             f"baseline('sarsa', env='Taxi-v4', episodes=500, seeds={seeds})",
         ),
-        "report, 2,000 steps": (f"report {run}", f"report(['{run}'], 'python.html')"),
+        "report, 2,000 steps": (f"report {run}", f"report('{run}', out='python.html')"),
     }
 
 

@@ -11,6 +11,10 @@ _EXPORTS = {
     "baseline": "baselines.run",
     "evaluate": "evaluation.run",
     "load_policy": "evaluation.policy",
+    "report": "reporting.run",
+    "sweep": "jobs.sweep",
+    "transfer": "jobs.transfer",
+    "watch": "evaluation.watch",
     "train": "training.run",
 }
 __all__ = list(_EXPORTS)

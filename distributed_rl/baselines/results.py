@@ -3,25 +3,16 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from distributed_rl.baselines import planning
 from distributed_rl.baselines.experiment import Experiment
 from distributed_rl.baselines.settings import Variant
 from distributed_rl.baselines.trial import Outcome
 from distributed_rl.errors import InputError
+from distributed_rl.intervals import interval
 
 Result = dict[str, Any]
 FIGURES = ("online_return", "greedy_return", "optimal_return", "value_error", "start_value")
-
-
-def interval(samples: np.ndarray) -> np.ndarray:
-    """The mean over the first axis and the ends of its 95% t-interval, which one sample lacks."""
-    count, mean = len(samples), samples.mean(axis=0)
-    half = np.nan
-    if count > 1:
-        half = stdtrit(count - 1, 0.975) * samples.std(axis=0, ddof=1) / np.sqrt(count)
-    return np.array([mean, mean - half, mean + half])
 
 
 def plain(numbers: Any) -> Any:

@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from distributed_rl.sweep import sweep
+    from distributed_rl.jobs.sweep import sweep
 
     settings = given_settings(arguments, SweepConfig) | given_settings(arguments, Config)
     result = sweep(*arguments.sources, dry_run=arguments.dry_run, **settings)

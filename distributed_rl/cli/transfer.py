@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from distributed_rl.cli.progress import progress
-    from distributed_rl.transfer import transfer
+    from distributed_rl.jobs.transfer import transfer
 
     settings = given_settings(arguments, TransferConfig)
     document = transfer(arguments.checkpoint, *arguments.sources, display=progress, **settings)

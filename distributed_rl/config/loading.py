@@ -72,9 +72,17 @@ def to_yaml(settings: Section) -> str:
     return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
+def to_flags(values: Mapping[str, Any]) -> list[str]:
+    """Dotted keys and their values as arguments for another `drl` process."""
+    return [
+        f"--{key}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
+        for key, value in values.items()
+    ]
+
+
 def fields(model: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
     """Every setting of a model, by dotted key."""
-    found = {}
+    found: dict[str, FieldInfo] = {}
     for name, field in model.model_fields.items():
         if isinstance(field.default, Section):
             found |= fields(type(field.default), f"{prefix}{name}.")
@@ -84,7 +92,7 @@ def fields(model: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in nested.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{name}.")

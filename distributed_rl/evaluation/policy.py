@@ -29,10 +29,7 @@ class Greedy:
     def __init__(self, saved: Checkpoint) -> None:
         cpu = torch.device("cpu")
         self._infer = Inference(saved.config, saved.spec, cpu, torch.float32, exploring=False)
-        try:
-            self._infer.load(saved.network)
-        except RuntimeError as error:
-            raise InputError(f"the checkpoint's weights do not fit its settings: {error}") from None
+        self._infer.load(saved.network)
 
     def __call__(self, observation: np.ndarray, legal: np.ndarray) -> np.ndarray:
         """[batch, actions], with −∞ where `legal` is false."""

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
 
 from distributed_rl import games
+from distributed_rl.intervals import CONFIDENCE, interval
 
-CONFIDENCE = 0.95
 RESAMPLES = 10_000
 MEASURES = ("median", "iqm", "mean", "optimality_gap")
 
@@ -25,11 +24,7 @@ def human_normalized(game: str, score: Any) -> Any:
 def mean_interval(values: ArrayLike) -> list[float] | None:
     """Student's interval for the mean, [low, high]. One value has none."""
     sample = np.asarray(values, float)
-    if len(sample) < 2:
-        return None
-    quantile = stdtrit(len(sample) - 1, (1 + CONFIDENCE) / 2)
-    half = quantile * sample.std(ddof=1) / np.sqrt(len(sample))
-    return [float(sample.mean() - half), float(sample.mean() + half)]
+    return interval(sample)[1:].tolist() if len(sample) > 1 else None
 
 
 def measures(scores: np.ndarray) -> dict[str, np.ndarray]:

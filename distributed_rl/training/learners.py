@@ -156,11 +156,12 @@ class Learners:
                 self._fleet.lose(learner, "lost its batch, which the other ranks wait for")
 
         for learner, parts in zip(ranks, draw.parts, strict=True):
+            work: list[Any] = [part for _, part in parts] or [draw.updates]
             self._fleet.call(
                 learner,
                 "train_on" if parts else "train",
                 self._threads(learner, busy_threads),
-                *([part for _, part in parts] or [draw.updates]),
+                *work,
                 then=functools.partial(trained, learner.index),
                 otherwise=functools.partial(lost, learner),
                 payload=bool(parts),

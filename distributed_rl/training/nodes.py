@@ -6,7 +6,6 @@ import ray
 import ray._common.utils
 import ray._private.state
 import torch
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distributed_rl import ray_session
 
@@ -43,8 +42,8 @@ def with_gpu_memory(nodes: list[Node], timeout: float) -> list[Node]:
     """Measures the first node's GPU, if it has one that we can get at in time."""
     if not nodes[0].gpus:
         return nodes
-    on_node = NodeAffinitySchedulingStrategy(nodes[0].id, soft=False)
-    probe = ray.remote(num_cpus=0, num_gpus=0.01, scheduling_strategy=on_node)(_free_gpu_memory)
+    on_node = {"ray.io/node-id": nodes[0].id}
+    probe = ray.remote(num_cpus=0, num_gpus=0.01, label_selector=on_node)(_free_gpu_memory)
     ready, _ = ray.wait([probe.remote()], timeout=timeout)
     return [nodes[0]._replace(gpu_memory=ray.get(ready[0]) if ready else 0), *nodes[1:]]
 

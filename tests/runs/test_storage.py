@@ -50,7 +50,8 @@ def test_a_kill_during_a_write_leaves_no_half_checkpoint(save, tmp_path):
     script = (
         "import os, pathlib, sys; from distributed_rl.runs import files\n"
         "with files.atomic(pathlib.Path(sys.argv[1])) as scratch:\n"
-        "    scratch.mkdir(); (scratch / 'checkpoint.json').write_text('{'); os.kill(os.getpid(), 9)"
+        "    scratch.mkdir(); (scratch / 'checkpoint.json').write_text('{')\n"
+        "    os.kill(os.getpid(), 9)"
     )
     killed = subprocess.run([sys.executable, "-c", script, checkpoint.path_for(tmp_path, 2)])
     assert killed.returncode == -signal.SIGKILL

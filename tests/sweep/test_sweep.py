@@ -9,9 +9,9 @@ import pytest
 from distributed_rl.cli.main import main
 from distributed_rl.config.sweep import grid
 from distributed_rl.errors import InputError
+from distributed_rl.jobs.sweep import share_out, sweep
 from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import RunFolder
-from distributed_rl.sweep import share_out, sweep
 from distributed_rl.training.nodes import Node
 
 

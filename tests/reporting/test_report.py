@@ -11,10 +11,10 @@ from distributed_rl.baselines.run import baseline
 from distributed_rl.cli.main import main
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
-from distributed_rl.report import curves, reading
-from distributed_rl.report import run as report_module
-from distributed_rl.report.curves import Curve
-from distributed_rl.report.run import report
+from distributed_rl.reporting import curves, reading
+from distributed_rl.reporting import run as report_module
+from distributed_rl.reporting.curves import Curve
+from distributed_rl.reporting.run import report
 from distributed_rl.runs import files
 from distributed_rl.runs.folder import RunFolder
 

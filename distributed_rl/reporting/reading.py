@@ -17,7 +17,7 @@ from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.config.loading import flatten
 from distributed_rl.errors import InputError
-from distributed_rl.report.curves import POINTS, Curve, binned
+from distributed_rl.reporting.curves import POINTS, Curve, binned
 from distributed_rl.runs.folder import Row, RunFolder
 
 MAX_RUNS = 2000

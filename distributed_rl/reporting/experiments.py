@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from distributed_rl.report.reading import Run
+from distributed_rl.reporting.reading import Run
 
 # Settings, or sections, that do not make a run another experiment.
 INCIDENTAL = {

@@ -189,10 +189,7 @@ def _run_all(
 
 
 def _launch(trial: Trial, share: dict[str, float]) -> subprocess.Popen[bytes]:
-    flags = [
-        f"--{key}={','.join(value) if isinstance(value, list | tuple) else value}"
-        for key, value in (trial.settings | share | {"address": None}).items()
-    ]
+    flags = loading.to_flags(trial.settings | share | {"address": None})
     address = ray_session.ray.get_runtime_context().gcs_address
     environment = os.environ | {"RAY_ADDRESS": address, "PYTHONPATH": os.pathsep.join(sys.path)}
     if address.startswith("127."):

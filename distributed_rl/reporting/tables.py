@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.evaluation import statistics
-from distributed_rl.report import scores
-from distributed_rl.report.experiments import Experiment, as_text
-from distributed_rl.report.reading import Baseline
+from distributed_rl.reporting import scores
+from distributed_rl.reporting.experiments import Experiment, as_text
+from distributed_rl.reporting.reading import Baseline
 
 MEASURES = {"iqm": "IQM", "median": "Median", "mean": "Mean", "optimality_gap": "Optimality gap"}
 

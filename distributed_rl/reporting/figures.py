@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from distributed_rl import games
-from distributed_rl.report import charts, curves
-from distributed_rl.report.charts import Panel
-from distributed_rl.report.experiments import Experiment
-from distributed_rl.report.reading import Baseline
+from distributed_rl.reporting import charts, curves
+from distributed_rl.reporting.charts import Panel
+from distributed_rl.reporting.experiments import Experiment
+from distributed_rl.reporting.reading import Baseline
 
 MOST_SIDE_BY_SIDE = 3  # games, beyond which frames and time each get a grid of their own
 BANDS = (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jinja2
 
 from distributed_rl.errors import InputError
-from distributed_rl.report import experiments, figures, reading, tables
+from distributed_rl.reporting import experiments, figures, reading, tables
 from distributed_rl.runs import files
 
 MEDIA_BYTES = 9_000_000  # a third more in the page, which then stays under 20 MB

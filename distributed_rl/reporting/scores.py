@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distributed_rl.evaluation import statistics
-from distributed_rl.report.experiments import Experiment
-from distributed_rl.report.reading import Run
+from distributed_rl.reporting.experiments import Experiment
+from distributed_rl.reporting.reading import Run
 
 logger = logging.getLogger(__name__)
 
