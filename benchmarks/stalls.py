@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 import psutil
-from ray._private.internal_api import get_memory_info_reply
 
 from benchmarks.local_cluster import Driver, LocalCluster, local_cluster
 
@@ -32,9 +31,9 @@ def stalls(cluster: LocalCluster, run_dir: Path, seconds: float) -> dict:
             victim.suspend()
             try:
                 _wait_until_still(driver)
-                first = _memory(cluster, driver)
+                first = _memory(cluster)
                 time.sleep(seconds)
-                last = _memory(cluster, driver)
+                last = _memory(cluster)
                 played = driver.row["global_step"] - before
             finally:
                 victim.resume()
@@ -53,19 +52,14 @@ def _wait_until_still(driver: Driver) -> None:
             return
 
 
-def _memory(cluster: LocalCluster, driver: Driver) -> dict[str, float]:
-    processes = [psutil.Process(driver.process.pid)]
-    processes += [p for kind in ("worker", "shard", "learner") for p in cluster.actors(kind)]
-    resident = 0
-    for process in processes:
+def _memory(cluster: LocalCluster) -> dict[str, float]:
+    """Asks the system, since Ray's own report would wait for the frozen process."""
+    used = 0
+    for process in psutil.Process().children(recursive=True):  # the driver, and all of Ray
         with contextlib.suppress(psutil.NoSuchProcess):
-            resident += process.memory_info().rss
-    store = get_memory_info_reply(cluster.nodes.global_state).store_stats
-    return {
-        "resident_mb": round(resident / 1e6, 1),
-        "object_store_mb": round(store.object_store_bytes_used / 1e6, 1),
-        "spilled_mb": store.spilled_bytes_total / 1e6,
-    }
+            used += process.memory_info().rss  # with the object store's pages that it has used
+    spilled = cluster.home.glob("ray/session_latest/ray_spilled_objects*/*")
+    return {"memory_mb": round(used / 1e6, 1), "spilled_files": len(list(spilled))}
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ unset RAY_ADDRESS
 driver='' out_of_time=''
 trap 'out_of_time=1; [[ -z $driver ]] || kill -TERM "$driver" || true' USR1
 stop_ray() {
-    jobs -pr | xargs -r kill || true
+    jobs -pr | xargs -r kill 2>/dev/null || true
     wait
 }
 trap stop_ray EXIT

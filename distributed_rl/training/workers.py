@@ -53,6 +53,8 @@ class Workers:
 
     def dispatch(self) -> None:
         """Sends idle workers off to play, as far as the replay ratio allows."""
+        if not (self._shards.complete or self._shards.warm):
+            return  # steps played while a lost shard holds up learning would earn no updates
         while self._idle and self._learners.weights is not None:
             allowed = self._pace.steps_allowed(self._round_steps, self._shards.warm)
             if not allowed:

@@ -61,9 +61,8 @@ def test_a_killed_driver_is_resumed_to_the_end(cluster, run_dir):
 def test_workers_wait_for_a_stalled_shard_or_learner_and_nothing_piles_up(cluster, run_dir):
     for result in stalls(cluster, run_dir, seconds=1).values():
         assert result["steps_played"] <= 10 * 4 * 32  # chunks, of which it plays 10 a second
-        assert result["resident_mb"][1] - result["resident_mb"][0] < 20
-        assert result["object_store_mb"][1] < 40
-        assert result["spilled_mb"] == [0, 0]
+        assert result["memory_mb"][1] - result["memory_mb"][0] < 30
+        assert result["spilled_files"] == [0, 0]
 
 
 @pytest.fixture(scope="module")
