@@ -57,7 +57,8 @@ def measure(cluster: LocalCluster, run_dir: Path, workers: int, seconds: float) 
     def on_row(row: dict) -> None:
         is_steady = row["updates"] and row["workers/count"] == workers
         if is_steady and not (marks and marks[-1][0] - marks[0][0] >= seconds):
-            marks.append(np.array([time.monotonic(), time.process_time(), *calls.values()]))
+            clocks = (time.monotonic(), time.process_time(), time.thread_time())
+            marks.append(np.array([*clocks, *calls.values()]))
             if marks[-1][0] - marks[0][0] >= seconds:
                 os.kill(os.getpid(), signal.SIGTERM)
 
@@ -73,13 +74,14 @@ def measure(cluster: LocalCluster, run_dir: Path, workers: int, seconds: float) 
     }
     with mock.patch.object(Fleet, "call", counted):
         train("apex", settings, address=cluster.nodes.address, run_dir=run_dir, on_row=on_row)
-    wall, cpu, all_calls, chunks = (marks[-1] - marks[0]).tolist()
+    wall, cpu, main_thread, all_calls, chunks = (marks[-1] - marks[0]).tolist()
     return {
         "chunks_per_second": chunks / wall,
         "calls_per_second": all_calls / wall,
         "driver_cores": cpu / wall,
         "driver_cpu_ms_per_chunk": 1000 * cpu / chunks,
         "driver_cpu_ms_per_call": 1000 * cpu / all_calls,
+        "main_thread_ms_per_call": 1000 * main_thread / all_calls,
     }
 
 

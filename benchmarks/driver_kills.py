@@ -21,7 +21,7 @@ SETTINGS = ("--workers.count=1", "--checkpoint.period_minutes=0.0001")
 def driver_kills(cluster: LocalCluster, run_dir: Path, kills: int, seed: int) -> dict:
     """The first kill comes after a checkpoint. Later ones may come during start-up."""
     rng = random.Random(seed)
-    left_at, torn_writes, start_seconds = [], 0, 0.0
+    left_at, partial, start_seconds = [], 0, 0.0
     for kill in range(kills):
         began, before = time.monotonic(), _saved_step(run_dir)
         with cluster.train(run_dir, *CARTPOLE, *SETTINGS) as driver:
@@ -33,7 +33,7 @@ def driver_kills(cluster: LocalCluster, run_dir: Path, kills: int, seed: int) ->
                 time.sleep(rng.uniform(0, 2))
             if driver.stop(signal.SIGKILL) != -signal.SIGKILL:
                 raise RuntimeError(f"the run had ended by itself:\n{driver.log}")
-        torn_writes += any(run_dir.glob("checkpoints/.step-*"))
+        partial += any(run_dir.glob("checkpoints/.step-*"))
         left_at.append(_saved_step(run_dir))
 
     total = left_at[-1] + 5000
@@ -42,7 +42,7 @@ def driver_kills(cluster: LocalCluster, run_dir: Path, kills: int, seed: int) ->
     steps = [row["global_step"] for row in driver.folder.rows()]
     return {
         "checkpoint_after_each_kill": left_at,
-        "kills_inside_a_write": torn_writes,
+        "kills_with_a_partial_folder_left": partial,
         "exit_status": status,
         "reached_total_steps": _saved_step(run_dir) == steps[-1] == total,
         "one_history": steps == sorted(set(steps)),

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # `ray start` on three nodes, each with a network and a temporary folder of its own, and `drl submit`
-# of the apex preset. Halfway, one node's cable is pulled. Needs root, and `drl` on the PATH.
+# of the apex preset. Once it is learning, one node's cable is pulled. Needs root, and `drl` on the PATH.
 #
 #   benchmarks/namespaces.sh
 set -euo pipefail
@@ -12,6 +12,7 @@ fi
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 mount -t tmpfs none /run
+# `ray start` looks up its route to a public address, to learn its own; here it finds none, and warns.
 ip link add switch type bridge
 ip link set switch up
 
