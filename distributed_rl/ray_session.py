@@ -8,10 +8,15 @@ import contextlib
 import functools
 import logging
 import os
+import secrets
+import signal
 import socket
 import sys
+import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -28,7 +33,6 @@ LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads task events
     "RAY_worker_niceness": "0",  # or any other program starves the run
-    "RAY_BACKEND_LOG_LEVEL": "error",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
@@ -55,6 +59,7 @@ def connect(address: str | None = None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         # The listener would print each actor's death on standard output; we log it ourselves.
         with warnings.catch_warnings(), mock.patch("ray._private.worker.listen_error_messages"):
@@ -63,12 +68,34 @@ def connect(address: str | None = None) -> Iterator[None]:
                 _start_local()
             else:
                 _join(address or os.environ["RAY_ADDRESS"])
+        if callable(on_sigterm):
+            _restore_sigterm(on_sigterm)
         yield
     finally:
         ray.shutdown()
+        _restore_sigterm(on_sigterm)
+
+
+def _restore_sigterm(handler: Any) -> None:
+    """Ray puts its own in place, which exits."""
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _ensure_token() -> None:
+    """Makes the token file that Ray would make, without Ray's announcement."""
+    if os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        return
+    path = Path.home() / ".ray" / "auth_token"
+    with contextlib.suppress(OSError):  # as a rule, because there is one
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:  # for the owner alone
+            print(secrets.token_hex(32), end="", file=file, flush=True)
+            os.link(file.name, path)
 
 
 def _start_local() -> None:
+    _ensure_token()
     # In a process group of their own, Ray's processes outlive a SIGTERM sent to ours (as `timeout`
     # sends it) long enough for a last checkpoint. The kernel still ends them when we die.
     popen = functools.partial(
@@ -93,7 +120,6 @@ def _join(address: str) -> None:
         if address != "auto":  # Ray itself would retry a wrong address for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        with mock.patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL="fatal"):
-            ray.init(address=address, **_QUIET)
+        ray.init(address=address, **_QUIET)
     except (OSError, ValueError, OverflowError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cannot join a Ray cluster at {address}: {error}") from None

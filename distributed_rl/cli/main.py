@@ -1,7 +1,7 @@
 """`drl`: picks the command, and turns errors into exit statuses."""
 
 import argparse
-import importlib
+import importlib.metadata
 import logging
 import re
 import sys
@@ -40,6 +40,9 @@ def main(argv: list[str] | None = None) -> int:
     if name in ("-h", "--help"):
         print("usage: drl COMMAND [--help] ...\n")
         print("\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items()))
+        return 0
+    if name == "--version":
+        print(importlib.metadata.version("distributed-rl"))
         return 0
     logger = logging.getLogger("distributed_rl")
     logger.handlers, logger.propagate = [_Stderr()], False

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console, Group
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.table import Table
@@ -48,7 +49,8 @@ def progress(config: Config) -> Iterator[Callable[[Row], None]]:
         cells = summarise(row)
         table = Table(*cells, box=None, pad_edge=False)
         table.add_row(*cells.values())
-        live.update(Group(ProgressBar(config.total_steps, row["global_step"]), table))
+        bar = Padding(ProgressBar(config.total_steps, row["global_step"]), 0)  # its own line
+        live.update(Group(bar, table))
 
     if not sys.stderr.isatty():
         yield print_line

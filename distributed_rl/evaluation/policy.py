@@ -1,6 +1,5 @@
 """A checkpoint as a function from observations to actions. It runs on a CPU, without Ray."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,7 +62,7 @@ class Policy:
         self.config, self.trained_on = saved.config, saved.trained_on
         self.game = game or (saved.config.games[0] if len(saved.config.games) == 1 else None)
         self._saved, self._greedy = saved, Greedy(saved)
-        self._view = functools.cache(self._open)
+        self._views: dict[str | None, _View] = {}
         if game:
             self._view(game)
 
@@ -78,7 +77,7 @@ class Policy:
         view, spec = self._view(game or self.game), self._saved.spec
         space = view.space
         if space.shape is None:  # a Dict or a Tuple
-            is_one = space.contains(observation)
+            is_one = _is_one(space, observation)
         else:
             observation = np.asarray(observation)
             is_one = observation.shape == space.shape
@@ -95,6 +94,14 @@ class Policy:
         q = self._greedy(stacks, np.tile(view.legal, (len(stacks), 1)))[:, view.outputs]
         return q[0] if is_one else q
 
+    def __reduce__(self) -> tuple:
+        return Policy, (self._saved, self.game)
+
+    def _view(self, name: str | None) -> _View:
+        if name not in self._views:
+            self._views[name] = self._open(name)
+        return self._views[name]
+
     def _open(self, name: str | None) -> _View:
         if name is None:
             raise InputError("this checkpoint plays several games; say which, with game=...")
@@ -109,6 +116,14 @@ class Policy:
         env.close()
         stacked = batch_space(space, spec.stack) if spec.pixels else space
         return _View(stacked, frame_encoder(space), env.legal, list(env.names), first_action)
+
+
+def _is_one(space: Space, observation: Any) -> bool:
+    """Whether it is one observation and not a batch, going by its first part."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        first: Any = next(iter(space.spaces)) if isinstance(space, spaces.Dict) else 0
+        return _is_one(space[first], observation[first])
+    return np.ndim(observation) == len(space.shape or ())
 
 
 def load_policy(checkpoint: str | Path, game: str | None = None) -> Policy:

@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import gymnasium
+
 from distributed_rl import games, ray_session
 from distributed_rl.config import loading
 from distributed_rl.config.sweep import SweepConfig, grid
@@ -76,8 +78,12 @@ def sweep(*sources: loading.Source, dry_run: bool = False, **settings: Any) -> S
         raise InputError(f"cannot use {folder} for the sweep: {error.strerror}") from None
     address = trials[0].config.address
     is_local = ray_session.is_local(address)
-    with ray_session.connect(address), signals() as interrupted:
-        live = [nodes.this_machine()] if is_local else nodes.with_gpu_memory(nodes.survey(), 60)
+    with signals() as interrupted, ray_session.connect(address):
+        live = (
+            [nodes.this_machine(trials[0].config.learner.device)]
+            if is_local
+            else nodes.with_gpu_memory(nodes.survey(), 60)
+        )
         slots, share = share_out([trial.config for trial in waiting], live, options.parallel)
         logger.info("%d at a time, each sized to %d CPUs and %g GPUs.", slots, *share.values())
         _run_all(waiting, slots, share, interrupted)
@@ -130,10 +136,18 @@ def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> l
         config = resolve([values])
         for game in config.games + config.held_out:
             games.check(game)
+            _check_importable(game)
         trial = Trial(folder.path / name, values, config)
         _read_progress(trial)
         trials.append(trial)
     return trials
+
+
+def _check_importable(game: str) -> None:
+    """Each run is a process of its own, which has not registered what this one has."""
+    spec = gymnasium.registry.get(game)
+    if spec and not str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+        raise InputError(f"a sweep needs {game} as module:{game}, from a module that registers it")
 
 
 def _default_folder(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> str:

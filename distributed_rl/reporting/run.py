@@ -25,7 +25,9 @@ class Medium(NamedTuple):
     """None if there was no room for it."""
 
 
-def report(*runs: str | Path, out: str | Path = "report.html", title: str = "Results") -> Path:
+def report(
+    *runs: str | Path | list, out: str | Path = "report.html", title: str = "Results"
+) -> Path:
     """Does what `drl report` does, and returns the page's path.
 
     Each of `runs` is a run folder, or a folder of them such as a sweep's.
@@ -33,7 +35,8 @@ def report(*runs: str | Path, out: str | Path = "report.html", title: str = "Res
     out = Path(out).expanduser()
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"out={out} must name an .html file")
-    trained, baselines = reading.read_all(runs)
+    listed = [run for each in runs for run in (each if isinstance(each, list) else [each])]
+    trained, baselines = reading.read_all(listed)
     groups = experiments.group(trained)
 
     environment = jinja2.Environment(

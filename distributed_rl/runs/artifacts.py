@@ -18,7 +18,7 @@ _REFERENCE = re.compile(r"(\w[\w .-]*/){1,2}[\w.-]+:[\w.-]+")  # [entity/]projec
 
 def resolve(reference: str | Path) -> Path:
     """The checkpoint that a user means: a folder, or `entity/project/name:alias` in W&B."""
-    text = str(reference)
+    text = os.fspath(reference)
     if text.startswith(SCHEME) or (_REFERENCE.fullmatch(text) and not Path(text).exists()):
         return checkpoint.find(_download(text.removeprefix(SCHEME)))
     return checkpoint.find(reference)
@@ -39,8 +39,9 @@ def pack(path: Path, run_folder: Path, run_id: str) -> "wandb.Artifact":
 
 def require_login() -> None:
     """Raises where W&B itself would prompt."""
-    import wandb
     from wandb.sdk.lib import wbauth
+
+    import wandb
 
     # `wandb.login` would rewrite the user's settings file, and says no under WANDB_MODE=offline.
     host = wandb.setup().settings.base_url

@@ -108,6 +108,8 @@ def find(reference: str | Path) -> Path:
         return path
     if found := all_in(path):
         return found[-1]
+    if any(path.glob("*/config.yaml")):
+        raise InputError(f"{path} is a folder of runs; name some, as in {path}/*seed=*")
     raise InputError(f"{path} holds no checkpoint" if path.exists() else f"{path} does not exist")
 
 

@@ -52,7 +52,7 @@ class Worker(Host):
         registrations: dict[str, Any],
     ) -> None:
         gymnasium.registry.update(registrations)
-        device = _prepare(seed, plan.cuda)
+        device = _prepare(seed, cuda=plan.gpus > 0)
         self._worker = worker.Worker(config, spec, plan.games, seed, device, plan.threads, packed)
 
     def collect(self, *arguments: Any) -> tuple[worker.WorkerReport, Segments]:

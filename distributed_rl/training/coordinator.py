@@ -20,7 +20,7 @@ from distributed_rl.training.metrics import RECENT_EPISODES, Metrics
 from distributed_rl.training.outputs import Outputs
 from distributed_rl.training.pace import Pace
 from distributed_rl.training.resume import Start
-from distributed_rl.training.saving import Saver
+from distributed_rl.training.saving import DivergedError, Saver
 from distributed_rl.training.shards import Shards
 from distributed_rl.training.workers import Workers
 
@@ -60,14 +60,23 @@ class Coordinator:
                 self._capacity.check()
                 self._poll()
             self._load_replay()
-            while not (reason := outside_reason() or self._finished()):
-                self._check_capacity()
-                self._dispatch()
-                self._poll()
+            reason = self._train(outside_reason)
             self._stop(hurry=reason.startswith("SIG"))
             return reason
         finally:
             self._saver.close()
+
+    def _train(self, outside_reason: Callable[[], str | None]) -> str:
+        try:
+            while not (reason := outside_reason() or self._finished()):
+                self._capacity.check()
+                self._dispatch()
+                self._poll()
+        except (InputError, RunError) as error:
+            if self._learners.ready and not isinstance(error, DivergedError):
+                self._stop(hurry=True)  # the learner is sound, so keep what it has learned
+            raise
+        return reason
 
     def _poll(self) -> None:
         self._fleet.poll()
@@ -95,14 +104,6 @@ class Coordinator:
         if config.stop_at_return is not None and len(recent) == RECENT_EPISODES:
             return "stop_at_return" if np.mean(recent) >= config.stop_at_return else None
         return None
-
-    def _check_capacity(self) -> None:
-        try:
-            self._capacity.check()
-        except (InputError, RunError):
-            if self._learners.ready:
-                self._stop(hurry=True)
-            raise
 
     def _stop(self, hurry: bool) -> None:
         """Lets what is under way land, then saves a checkpoint and replay that agree."""
@@ -135,7 +136,9 @@ class Coordinator:
 
     def _learner_reported(self, report: LearnerReport, updates: int) -> None:
         if not np.isfinite(report).all():
-            raise RunError(f"the loss is not finite ({report.loss}) at step {self._counters.steps}")
+            raise DivergedError(
+                f"the loss is not finite ({report.loss}) at step {self._counters.steps}"
+            )
         self._metrics.learner_reported(report, updates)
 
     def _load_replay(self) -> None:

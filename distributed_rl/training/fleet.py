@@ -190,6 +190,7 @@ class Fleet:
         key = (actor.kind, actor.index, raised)
         self._repeats[key] = self._repeats[key] + 1 if repeats else 0
         if self._repeats[key] >= (MAX_REPEATED_ERRORS if raised else MAX_REPEATED_DEATHS):
+            self.kill(actor)
             details = getattr(error, "traceback_str", error or "")
             raise RunError(f"{actor} {reason}, {self._repeats[key]} times in a row\n{details}")
         if actor.node:  # else it never ran: it was sent to a node whose loss Ray had yet to see

@@ -5,6 +5,8 @@ import itertools
 import math
 from typing import NamedTuple
 
+from rich import filesize
+
 from distributed_rl.config.training import MAX_WORKERS, Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
@@ -14,7 +16,13 @@ from distributed_rl.training.nodes import Node
 
 ATARI_COMPRESSION = 2.5  # a cautious guess: Pong's frames shrink 20 times, the busiest games' 2.5
 DEVICE_FILL = 0.8  # the part of the learner's memory that replay may take
+GPU_RESERVE_BYTES = 4e9  # for each process's CUDA context, and the update's activations
 WORKERS_PER_LOCAL_CORE = 4
+WORKERS_PER_GPU = 8
+MAX_DEFAULT_SHARDS = 8  # each costs the driver two calls for every draw
+# Of a run's share of a GPU, as Ray counts it. The workers have the rest, so a full card takes no
+# other run's.
+LEARNER_GPU_SHARE = 0.85
 # A CPU learner's cost for one sample, relative to a worker's cost for one step.
 LEARNER_COST = 0.75
 
@@ -24,7 +32,7 @@ class WorkerPlan(NamedTuple):
     """One for each environment."""
     threads: int
     cpus: float
-    cuda: bool
+    gpus: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +51,7 @@ class Layout:
         return (
             f"{len(self.workers)} worker(s) with {envs} environments, "
             f"learning on {'GPU' if self.cuda else 'CPU'}, "
-            f"replay of up to {self.replay_bytes / 1e9:.2f} GB in {holder}"
+            f"replay of up to {filesize.decimal(int(self.replay_bytes))} in {holder}"
         )
 
 
@@ -57,7 +65,18 @@ def plan(config: Config, spec: Spec, nodes: list[Node], local: bool) -> Layout:
     shard_actors, replay_bytes = _place_replay(config, spec, nodes, cuda)
     capacity = math.ceil(config.replay.capacity / (shard_actors or learners))
     workers = plan_workers(config, spec, nodes, cuda, capacity, local)
+    largest = max(len(worker.games) for worker in workers)
+    if largest > math.ceil(capacity / config.segment_steps):
+        raise InputError(
+            f"a worker's {largest} environments send {largest * config.segment_steps} steps at "
+            f"once, and a shard holds {capacity}: raise replay.capacity or lower workers.envs"
+        )
     return Layout(cuda, shard_actors, capacity, replay_bytes, workers)
+
+
+def gpu_share(config: Config) -> float:
+    """How much of one GPU is this run's."""
+    return min(1, config.cluster.gpus or 1)
 
 
 def allowance(config: Config, nodes: list[Node]) -> list[Node]:
@@ -78,41 +97,57 @@ def allowance(config: Config, nodes: list[Node]) -> list[Node]:
 def plan_workers(
     config: Config, spec: Spec, nodes: list[Node], cuda: bool, shard_capacity: int, local: bool
 ) -> list[WorkerPlan]:
-    """Beside a GPU, a few workers with several threads; elsewhere, one for each spare core."""
-    settings = config.workers
-    slots: list[tuple[int, bool]] = []
-    for rank, node in enumerate(nodes):
-        on_gpu = cuda and node.gpus > 0 and spec.pixels
-        threads = settings.threads or (
-            max(1, min(4, int(node.cpus))) if on_gpu and spec.atari else 1
-        )
-        cores = node.cpus
-        if rank < config.learner.count and not on_gpu:
-            learner_share = 1 - 1 / (1 + LEARNER_COST * config.replay.samples_per_step)
-            cores -= 1 if cuda else max(1, cores * learner_share)
-        slots += [(threads, on_gpu)] * max(0, round(cores) // threads)
-
+    settings, cpus = config.workers, sum(node.cpus for node in nodes)
+    slots = [
+        slot
+        for rank, node in enumerate(nodes)
+        for slot in _slots(config, spec, node, cuda, has_learner=rank < config.learner.count)
+    ]
     fewest = math.ceil(len(config.games) / settings.envs) if settings.envs else 1
     count = settings.count or min(max(len(slots), fewest), MAX_WORKERS)
-    cpus = sum(node.cpus for node in nodes)
     if local and count > WORKERS_PER_LOCAL_CORE * cpus:
         raise InputError(f"{count} workers need a cluster: this machine has {cpus:g} CPUs")
-    extra = slots[0] if local and slots else (settings.threads or 1, False)
+    like_the_first = local and slots and count <= WORKERS_PER_GPU
+    extra = slots[0] if like_the_first else (settings.threads or 1, False)
     slots = (slots + [extra] * count)[:count]
 
-    # One round of a worker should fit in a shard.
-    most = max(1, shard_capacity // config.segment_steps)
+    most = max(1, shard_capacity // config.segment_steps)  # one round of a worker fits in a shard
     sizes = [settings.envs or min(64 if on_gpu else 16, most) for _, on_gpu in slots]
-    if not settings.envs:
+    if not settings.envs:  # a few more, so that every game has the same number
         for number in range(-sum(sizes) % len(config.games)):
             sizes[number % count] += 1
     games = itertools.cycle(config.games)
     # On one machine, more workers than cores share the cores. On a cluster they wait for more.
-    most_cpus = min(cpus / count // 0.01 * 0.01, cpus) if local else math.inf
+    most_cpus = _round_down(cpus / count) if local else math.inf
+    gpu_workers = sum(on_gpu for _, on_gpu in slots)
+    gpus = _round_down((1 - LEARNER_GPU_SHARE) * gpu_share(config) / max(gpu_workers, 1))
     return [
-        WorkerPlan(sorted(itertools.islice(games, size)), threads, min(threads, most_cpus), on_gpu)
+        WorkerPlan(
+            sorted(itertools.islice(games, size)), threads, min(threads, most_cpus), gpus * on_gpu
+        )
         for size, (threads, on_gpu) in zip(sizes, slots, strict=True)
     ]
+
+
+def _slots(
+    config: Config, spec: Spec, node: Node, cuda: bool, has_learner: bool
+) -> list[tuple[int, bool]]:
+    """The workers that a node has room for: each one's threads, and whether it uses the GPU."""
+    cores, threads = node.cpus, config.workers.threads
+    slots = []
+    if cuda and node.gpus and spec.pixels:
+        pool = threads or (max(1, min(4, int(cores))) if spec.atari else 1)
+        slots = [(pool, True)] * min(int(cores) // pool, WORKERS_PER_GPU)
+        cores -= pool * len(slots)
+    if has_learner:
+        learner_share = 1 - 1 / (1 + LEARNER_COST * config.replay.samples_per_step)
+        cores -= 1 if cuda else max(1, cores * learner_share)
+    return slots + [(threads or 1, False)] * max(0, round(cores) // (threads or 1))
+
+
+def _round_down(amount: float) -> float:
+    """To the precision that Ray counts resources in."""
+    return max(1, math.floor(amount * 10_000)) / 10_000
 
 
 def _place_replay(config: Config, spec: Spec, nodes: list[Node], cuda: bool) -> tuple[int, float]:
@@ -131,16 +166,16 @@ def _place_replay(config: Config, spec: Spec, nodes: list[Node], cuda: bool) -> 
 
     need = replay.capacity * bytes_per_step(config, spec, spec.frame_bytes)
     if cuda:
-        room = DEVICE_FILL * nodes[0].gpu_memory * learners
+        room = DEVICE_FILL * max(0, nodes[0].gpu_memory - GPU_RESERVE_BYTES) * learners
     else:
         room = DEVICE_FILL * sum(node.memory for node in nodes[:learners])
-    if replay.placement == "learner" and 0 < room < need:
+    if replay.placement == "learner" and need > room and (nodes[0].gpu_memory or not cuda):
         raise too_large(need, room, "on the learner's device")
     fits = need <= room and replay.shards in (None, learners)
     if replay.placement == "learner" or (replay.placement == "auto" and fits):
         return 0, need
 
-    wanted = min(16, max(len(nodes), 4 if cuda else 1))
+    wanted = min(MAX_DEFAULT_SHARDS, max(len(nodes), 4 if cuda else 1))
     shards = replay.shards or math.ceil(wanted / learners) * learners
     compression = ATARI_COMPRESSION if spec.atari else 1
     need = replay.capacity * bytes_per_step(config, spec, spec.frame_bytes / compression)

@@ -16,13 +16,12 @@ from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import split_draws
 from distributed_rl.training import actors, nodes
 from distributed_rl.training.fleet import Actor, Fleet
-from distributed_rl.training.layout import Layout
+from distributed_rl.training.layout import LEARNER_GPU_SHARE, Layout, gpu_share
 from distributed_rl.training.pace import Pace
 from distributed_rl.training.shards import Shards
 
 CALL_SECONDS = 0.1  # long enough to hide the call's cost, short enough to keep workers going
 MAX_PREFETCHED_UPDATES = 16  # batches drawn at once from shard actors, with the same priorities
-GPU_SHARE = 0.6  # over half, so that no two learners of a run get one GPU
 
 
 @dataclasses.dataclass(eq=False)
@@ -180,7 +179,7 @@ class Learners:
 
     def _spawn(self) -> None:
         live = nodes.survey()
-        gpus = GPU_SHARE * min(1, self._config.cluster.gpus or 1) if self._layout.cuda else 0
+        gpus = LEARNER_GPU_SHARE * gpu_share(self._config) if self._layout.cuda else 0
         # A learner asks Ray for no CPU, so waiting workers can never keep a new one out.
         self.ranks = [
             self._fleet.spawn(

@@ -87,7 +87,11 @@ class Metrics:
         self._inference_seconds = 0.0
         for sums in self._sums, self._counts, busy:
             sums.clear()
-        return {k: float(f"{v:.7g}") if isinstance(v, float) else v for k, v in row.items()}
+        return {
+            k: float(f"{v:.7g}") if isinstance(v, float) else v
+            for k, v in row.items()
+            if np.isfinite(v)
+        }
 
     def _time_metrics(
         self, busy: dict[tuple[str, str], float], seconds: float, workers: int, shards: int

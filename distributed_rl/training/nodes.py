@@ -1,5 +1,6 @@
 """What the machine or the cluster has."""
 
+import logging
 from typing import NamedTuple
 
 import ray
@@ -8,6 +9,8 @@ import ray._private.state
 import torch
 
 from distributed_rl import ray_session
+
+logger = logging.getLogger(__name__)
 
 
 class Node(NamedTuple):
@@ -20,10 +23,13 @@ class Node(NamedTuple):
     """Free bytes on one GPU; 0 where not measured."""
 
 
-def this_machine() -> Node:
+def this_machine(device: str) -> Node:
     """The node that a local Ray will have, known before it starts."""
     memory = 0.7 * ray._common.utils.get_system_memory()
-    gpus = torch.cuda.device_count()
+    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    if gpus and not torch.cuda.is_available():
+        logger.warning("This build of torch cannot use the GPU; its driver may be too old.")
+        gpus = 0
     return Node("", ray_session.local_cpus(), gpus, memory, _free_gpu_memory() if gpus else 0)
 
 

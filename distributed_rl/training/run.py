@@ -38,6 +38,10 @@ class TrainResult:
     stopped_by: str
     """total_steps, max_minutes, stop_at_return, SIGINT or SIGTERM."""
 
+    def __fspath__(self) -> str:
+        """It stands for its run folder, as in `evaluate(train(...))`."""
+        return str(self.run_dir)
+
 
 def train(
     *config: Source, on_row: Callable[[Row], None] = lambda row: None, **settings: Any
@@ -55,7 +59,11 @@ def train(
         games.check(game)
     check_network(resolved, spec)
     local = ray_session.is_local(resolved.address)
-    plan = layout.plan(resolved, spec, [nodes.this_machine()], local=True) if local else None
+    plan = (
+        layout.plan(resolved, spec, [nodes.this_machine(resolved.learner.device)], local=True)
+        if local
+        else None
+    )
 
     label = resolved.games[0] if len(resolved.games) == 1 else f"{len(resolved.games)}-games"
     folder = RunFolder(resolved.run_dir) if resolved.run_dir else RunFolder.fresh(label)
@@ -90,7 +98,7 @@ def _run(
     on_row: Callable[[Row], None],
 ) -> str:
     config, folder, steps = start.config, start.folder, start.counters.steps
-    with ray_session.connect(config.address), signals() as interrupted:
+    with signals() as interrupted, ray_session.connect(config.address):
         if plan is None:
             live = nodes.with_gpu_memory(nodes.survey(), config.cluster.start_timeout_seconds)
             plan = layout.plan(config, spec, live, local=False)

@@ -17,6 +17,10 @@ from distributed_rl.training.fleet import Actor, Fleet
 from distributed_rl.training.resume import Start, latest_whole_checkpoint
 
 
+class DivergedError(RunError):
+    """The learner's state is no longer worth saving."""
+
+
 class Saver:
     """One checkpoint at a time. `on_saved` is called from `poll`, once it is on the disk."""
 
@@ -72,7 +76,7 @@ class Saver:
         config, run = self._start.config, self._start.folder.path
         network, training_state = ray.get(state, timeout=config.cluster.call_timeout_seconds)
         if not all(np.isfinite(array).all() for array in network.values()):
-            raise RunError(f"the weights are not finite at step {counters.steps}")
+            raise DivergedError(f"the weights are not finite at step {counters.steps}")
         saved = Checkpoint(
             config, self._spec, counters, self._start.trained_on, network, training_state
         )

@@ -110,8 +110,9 @@ class Shards:
         def added(status: ShardStatus) -> None:
             gone()
             self.status[holder] = status
-            if is_new and self.warm:
-                self._pace.counters.owed_steps += min(steps, self._surplus())
+            # While a learner waits for its only shard to be replaced, nothing is earned.
+            if is_new and (self.warm or self.complete):
+                self._pace.counters.owed_steps += max(0, min(steps, self._surplus()))
 
         self._fleet.call(holder, "add", segments, then=added, otherwise=gone)
 

@@ -17,8 +17,6 @@ from distributed_rl.training.learners import Learners
 from distributed_rl.training.pace import Pace
 from distributed_rl.training.shards import Shards
 
-GPU_SHARE = 0.01  # enough for Ray to show a worker the GPU, without keeping a learner off it
-
 
 class Workers:
     def __init__(
@@ -117,7 +115,7 @@ class Workers:
     def _spawn(self, index: int, room: dict[str, float]) -> None:
         plan = self.plans[index]
         # Ray does not know which cores the learners use, and would spread workers over those too.
-        fitting = (node for node, cores in room.items() if cores >= plan.cpus and not plan.cuda)
+        fitting = (node for node, cores in room.items() if cores >= plan.cpus and not plan.gpus)
         if node := next(fitting, None):
             room[node] -= plan.cpus
 
@@ -136,5 +134,4 @@ class Workers:
                 self._round_steps -= self._steps_in_call(worker)
             self._spawn(index, self._room())
 
-        gpus = GPU_SHARE * plan.cuda
-        self._fleet.spawn(actors.Worker, index, build, replace, plan.cpus, gpus, node)
+        self._fleet.spawn(actors.Worker, index, build, replace, plan.cpus, plan.gpus, node)

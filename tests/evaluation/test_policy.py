@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -35,6 +36,7 @@ def test_dictionaries_and_actions_that_start_below_zero(make_run):
     assert policy(Odd.observation_space.sample()) == -1
     batch = gymnasium.vector.utils.batch_space(Odd.observation_space, 2).sample()
     assert policy(batch).tolist() == [-1, -1]
+    assert pickle.loads(pickle.dumps(policy))(batch).tolist() == [-1, -1]
 
 
 def test_a_wrong_observation_is_refused(make_run):

@@ -4,7 +4,7 @@ import pytest
 
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
-from distributed_rl.training.layout import plan
+from distributed_rl.training.layout import LEARNER_GPU_SHARE, plan
 from distributed_rl.training.nodes import Node
 
 ATARI = Spec((1, 84, 84), 4, 18, atari=True)
@@ -15,20 +15,27 @@ GPU_HOST = Node("gpu", 16, 1, 90e9, 80e9)
 def test_beside_a_gpu_a_few_threaded_workers_fill_the_cores(configure):
     layout = plan(configure(), ATARI, [GPU_HOST], local=True)
     assert layout.cuda and layout.shard_actors == 0
-    assert [(w.threads, w.cuda, len(w.games)) for w in layout.workers] == [(4, True, 64)] * 4
+    assert [(w.threads, w.gpus > 0, len(w.games)) for w in layout.workers] == [(4, True, 64)] * 4
+
+
+@pytest.mark.parametrize("count", [None, 6, 100])
+def test_on_a_large_host_the_workers_leave_the_learner_its_part_of_the_gpu(configure, count):
+    layout = plan(configure({"workers.count": count}), ATARI, [GPU_HOST._replace(cpus=192)], True)
+    shares = [worker.gpus for worker in layout.workers if worker.gpus]
+    assert len(shares) <= 8 and 0.99 < sum(shares) + LEARNER_GPU_SHARE <= 1 + 1e-9
 
 
 def test_cpu_nodes_run_a_worker_a_core_and_hold_shards(configure):
     nodes = [GPU_HOST, *(Node(str(i), 32, 0, 60e9) for i in range(8))]
     layout = plan(configure("apex"), ATARI, nodes, local=False)
-    assert collections.Counter(w.cuda for w in layout.workers) == {True: 4, False: 256}
-    assert layout.shard_actors == 9
+    assert collections.Counter(w.gpus > 0 for w in layout.workers) == {True: 4, False: 256}
+    assert layout.shard_actors == 8
 
 
 def test_replay_moves_to_compressed_actors_when_it_does_not_fit_the_learner(configure):
     assert plan(configure(), ATARI, [LAPTOP], local=True).shard_actors == 0
     assert plan(configure(), ATARI, [LAPTOP._replace(memory=6e9)], local=True).shard_actors == 1
-    assert plan(configure(), ATARI, [GPU_HOST._replace(gpu_memory=8e9)], local=True).shard_actors
+    assert plan(configure(), ATARI, [GPU_HOST._replace(gpu_memory=11.5e9)], local=True).shard_actors
 
 
 def test_a_run_keeps_to_its_share_of_a_cluster(configure):
@@ -52,6 +59,7 @@ def test_games_get_equal_numbers_of_environments(configure, workers):
         ({"replay.capacity": 1e7, "replay.placement": "learner"}, r"needs 84\.\d GB"),
         ({"replay.capacity": 1e9}, r"needs [\d,.]+ GB.*room for 16\.0 GB"),
         ({"learner.device": "cuda"}, "need 1 GPU.*has 0"),
+        ({"workers.envs": 1024, "replay.capacity": 20_000}, "send 32768 steps at once"),
         ({"workers.count": 300}, "300 workers.*2 CPUs"),
     ],
 )
