@@ -143,8 +143,11 @@ def test_a_late_node_gets_a_worker_and_a_hung_worker_is_replaced(cluster, run_di
 @pytest.mark.parametrize(
     ("settings", "limits", "message"),
     [
-        ({"learner.device": "cuda"}, None, "1 GPUs, and the cluster has 4 CPUs and 0 GPUs"),
-        ({"workers.threads": 8}, None, "needs 8 CPUs and 0 GPUs, and the cluster has 4 CPUs"),
+        (
+            {"learner.device": "cuda", "workers.threads": 8},
+            None,
+            "needs 8 CPUs and 1 GPUs, and the cluster has 4 CPUs and 0 GPUs",
+        ),
         ({"workers.count": 99}, {"CPU": 64}, "needs 99 CPUs .* can grow to 64 CPUs"),
     ],
 )
