@@ -18,7 +18,7 @@ from distributed_rl.runs.folder import RunFolder
 
 PEERS = {"torchrl": "torchrl_dqn.py", "sb3": "sb3_dqn.py", "rllib": "rllib_dqn.py"}
 FLOAT32 = json.dumps({"bfloat16": False})
-START_MINUTES = 0.25  # start-up and warm-up, which are not timed
+START_MINUTES = 0.2  # start-up and warm-up, which are not timed
 # As in peers/workload.py.
 EQUAL_WORK = [
     *("--replay.capacity=100000", "--replay.min_steps=1000", "--exploration.start=0.01"),

@@ -24,6 +24,8 @@ from distributed_rl.errors import InputError
 
 # Ray reads this when it is imported. Under `uv run` it would upload the current folder.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+# Or Ray prints a traceback for each payload of a lost call, which we have already reported.
+os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
 
 import ray
 import ray._private.utils

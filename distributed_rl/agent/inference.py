@@ -20,7 +20,7 @@ class Inference:
     def load(self, weights: Weights) -> None:
         self._network.load(weights)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def __call__(self, observation: np.ndarray, legal: np.ndarray) -> np.ndarray:
         """Q-values, [batch, actions], with −∞ where `legal` is false."""
         inputs = as_tensor(observation, self._device), as_tensor(legal, self._device)

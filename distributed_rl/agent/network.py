@@ -26,14 +26,15 @@ IQN_EVALUATION_QUANTILES = 32  # as many as the paper's policy averages
 
 
 def compute_dtype(config: Config, spec: Spec, device: torch.device) -> torch.dtype:
-    """The arithmetic of the large layers. An MLP is too small to gain from bfloat16."""
+    """The arithmetic of the large layers. A user's own network for vectors keeps float32."""
     if config.learner.precision != "auto":
         return getattr(torch, config.learner.precision)
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native and spec.pixels else torch.float32
+    is_safe = spec.pixels or not config.network.own_trunk
+    return torch.bfloat16 if native and is_safe else torch.float32
 
 
 class Prediction(NamedTuple):

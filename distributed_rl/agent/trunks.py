@@ -80,3 +80,8 @@ class Mlp(nn.Sequential):
         inputs = spec.stack * math.prod(spec.frame_shape)
         super().__init__(nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(inplace=True))
         self.features = hidden
+
+    def forward(self, observation: Tensor) -> Tensor:
+        # Unlike a pixel, a measurement has more digits than bfloat16.
+        with torch.autocast(observation.device.type, enabled=False):
+            return super().forward(observation)

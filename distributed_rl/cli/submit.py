@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.print_config:
         return train.run(arguments)
 
-    from distributed_rl.submit import submit
+    from distributed_rl.jobs.submit import submit
 
     logging.getLogger("ray").setLevel(logging.WARNING)
     result = ""

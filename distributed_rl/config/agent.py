@@ -124,7 +124,7 @@ class LearnerConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to learn. auto: on a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Arithmetic of the CNN. auto: bfloat16 where the hardware has it."""
+    """Arithmetic of the large layers. auto: bfloat16 where the hardware has it."""
     cuda_graph: bool = True
     """On a GPU, capture the whole update as one CUDA graph."""
 

@@ -111,8 +111,10 @@ def plan_workers(
     extra = slots[0] if like_the_first else (settings.threads or 1, False)
     slots = (slots + [extra] * count)[:count]
 
-    most = max(1, shard_capacity // config.segment_steps)  # one round of a worker fits in a shard
-    sizes = [settings.envs or min(64 if on_gpu else 16, most) for _, on_gpu in slots]
+    most = max(1, shard_capacity // config.segment_steps // 16)  # a round fills 1/16 of a shard
+    sizes = [
+        settings.envs or min(64 if on_gpu or not spec.pixels else 16, most) for _, on_gpu in slots
+    ]
     if not settings.envs:  # a few more, so that every game has the same number
         for number in range(-sum(sizes) % len(config.games)):
             sizes[number % count] += 1

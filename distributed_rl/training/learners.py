@@ -21,6 +21,7 @@ from distributed_rl.training.pace import Pace
 from distributed_rl.training.shards import Shards
 
 CALL_SECONDS = 0.1  # long enough to hide the call's cost, short enough to keep workers going
+SHARED_CALL_SECONDS = 0.02  # beside a busy worker, so as to take its core back soon after it ends
 MAX_PREFETCHED_UPDATES = 16  # batches drawn at once from shard actors, with the same priorities
 
 
@@ -55,7 +56,7 @@ class Learners:
         """The newest for the workers, with their version: the updates made before them."""
         self._weights_taken = self._fetching_weights = self.training = False
         self._draw: _Draw | None = None
-        self._updates_per_call = 1
+        self._updates_per_second = 1.0
         self.cores: dict[str | None, float] = {}
         """That this run may use on each node."""
         self.ranks: list[Actor] = []
@@ -92,15 +93,15 @@ class Learners:
         if not self.ready:
             return
         if self._draw is None and not self.training:
-            self._start_draw()
+            self._start_draw(busy_threads)
         if self._draw is not None and not self._draw.missing and not self.training:
             draw, self._draw = self._draw, None
             self._train(draw, busy_threads)
         if self._draw is None and self._layout.shard_actors:
-            self._start_draw()
+            self._start_draw(busy_threads)
 
-    def _start_draw(self) -> None:
-        updates = min(self._pace.updates_allowed(), self._updates_per_call)
+    def _start_draw(self, busy_threads: Mapping[str | None, int]) -> None:
+        updates = min(self._pace.updates_allowed(), self._updates_per_call(busy_threads))
         if updates <= 0 or not self._shards.warm:
             return
         self._pace.claimed_updates += updates
@@ -143,7 +144,7 @@ class Learners:
             if len(reports) == len(ranks):
                 self.training = False
                 self._pace.record_updates(draw.updates)
-                self._size_calls(draw.updates / (time.monotonic() - started))
+                self._updates_per_second = draw.updates / (time.monotonic() - started)
                 self._on_report(LearnerReport(*np.mean(reports, axis=0).tolist()), draw.updates)
 
         def lost(learner: Actor) -> None:
@@ -166,16 +167,18 @@ class Learners:
                 payload=bool(parts),
             )
 
-    def _size_calls(self, updates_per_second: float) -> None:
-        most = MAX_PREFETCHED_UPDATES if self._layout.shard_actors else 1000
-        self._updates_per_call = min(math.ceil(updates_per_second * CALL_SECONDS), most)
+    def _updates_per_call(self, busy_threads: Mapping[str | None, int]) -> int:
+        is_shared = not self._layout.cuda and busy_threads[self.ranks[0].node]
+        seconds = SHARED_CALL_SECONDS if is_shared else CALL_SECONDS
+        updates = math.ceil(self._updates_per_second * seconds)
+        return min(updates, MAX_PREFETCHED_UPDATES) if self._layout.shard_actors else updates
 
     def _threads(self, learner: Actor, busy_threads: Mapping[str | None, int]) -> int:
         """The cores that no worker is using. One thread too many slows all the others down."""
-        if self._layout.cuda or not self._spec.pixels:
-            return 1
         spare = self.cores.get(learner.node, 1) - busy_threads[learner.node]
-        return max(1, int(spare / sum(other.node == learner.node for other in self.ranks)))
+        threads = int(spare / sum(other.node == learner.node for other in self.ranks))
+        most = 1 if self._layout.cuda else threads if self._spec.pixels else 2
+        return max(1, min(threads, most))
 
     def _spawn(self) -> None:
         live = nodes.survey()

@@ -43,7 +43,7 @@ def submit(
         raise InputError(f"the files to upload are over the limit of {MAX_UPLOAD_BYTES:,} bytes")
     # Ray deletes the folder that a job starts in, so relative paths go under the head's home.
     # No address: the job has its cluster's in RAY_ADDRESS, whatever a resumed run had stored.
-    command = ["drl", "train", *_flags(given | {"address": None}), *flags]
+    command = ["drl", "train", *loading.to_flags(given | {"address": None}), *flags]
     client = _connect(address)
     job = _start(client, f"cd && exec {shlex.join(command)}", uploads)
 
@@ -97,14 +97,6 @@ def _included(names: Sequence[str]) -> Iterator[tuple[Path, Path]]:
         if ".." in place.parts or not place.is_file():
             raise InputError(f"include={name} is not a file under the current folder")
         yield place, place
-
-
-def _flags(settings: Mapping[str, Any]) -> list[str]:
-    """Config files travel as flags, so that their comments stay here."""
-    return [
-        f"--{key}={','.join(map(str, value)) if isinstance(value, list) else value}"
-        for key, value in settings.items()
-    ]
 
 
 def _connect(address: str) -> JobSubmissionClient:
