@@ -20,11 +20,12 @@ from benchmarks.local_cluster import LocalCluster, local_cluster
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.training.fleet import Fleet
+from distributed_rl.training.layout import MAX_DEFAULT_SHARDS
 from distributed_rl.training.learners import MAX_PREFETCHED_UPDATES
 from distributed_rl.training.run import train
 
 TARGET_FRAMES_PER_SECOND = 1e6
-APEX_ENVS, APEX_SHARDS = 16, 16  # what a CPU worker and a large cluster get unless told otherwise
+APEX_ENVS = 16  # what a CPU worker gets unless told otherwise
 
 
 class Idle(gymnasium.Env):
@@ -91,7 +92,7 @@ def project(measured: dict) -> dict:
     steps = APEX_ENVS * apex.segment_steps
     updates = steps * apex.replay.samples_per_step / apex.learner.batch_size
     # Play and store; for each draw, sample and set priorities on every shard, and train; publish.
-    calls = 2 + updates / MAX_PREFETCHED_UPDATES * (2 * APEX_SHARDS + 1)
+    calls = 2 + updates / MAX_PREFETCHED_UPDATES * (2 * MAX_DEFAULT_SHARDS + 1)
     calls += updates / apex.workers.weights_period_updates
     frames_per_call = steps * apex.env.frame_skip / calls
     return {

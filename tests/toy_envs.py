@@ -60,8 +60,13 @@ class Direction(gymnasium.Env):
 
 
 class Buggy(Ring):
+    steps = 0
+
     def step(self, action):
-        raise ZeroDivisionError("a bug in the user's environment")
+        self.steps += 1
+        if self.steps > 300:
+            raise ZeroDivisionError("a bug in the user's environment")
+        return super().step(action)
 
 
 class Explosive(Ring):

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -96,5 +97,6 @@ def test_a_run_stays_on_loopback_and_a_signal_checkpoints_it(tmp_path, number):
     assert checkpoint.read(checkpoint.find(tmp_path)).counters.steps == result["steps"] > 0
     assert RunFolder(tmp_path).rows()[-1]["global_step"] == result["steps"]
     assert "sticky 0.25" in errors and "Traceback" not in errors and "Warning" not in errors
+    assert not re.search(r"\.cc:\d+|\bINFO\b|A\.L\.E", errors)  # Ray's and the emulator's banners
     _, left = psutil.wait_procs(family, timeout=10)
     assert not [p for p in left if p.status() != psutil.STATUS_ZOMBIE]
