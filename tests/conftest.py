@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 from distributed_rl import ray_session
 from distributed_rl.config import loading
@@ -9,6 +10,7 @@ from distributed_rl.config.training import Config
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+torch.set_num_threads(1)  # more only slow the tests down on a busy machine
 
 
 @pytest.fixture(scope="module")

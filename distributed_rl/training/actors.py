@@ -19,6 +19,7 @@ from distributed_rl.envs.spec import Spec
 from distributed_rl.replay import shard
 from distributed_rl.replay.batch import Batch
 from distributed_rl.replay.segments import Segments
+from distributed_rl.training.cores import FreeCores
 from distributed_rl.training.layout import Layout, WorkerPlan
 
 
@@ -116,6 +117,7 @@ class Learner(_ShardHost):
             )
         self._learner = learner.Learner(config, spec, device)
         self._learner.updates = updates
+        self._free_cores = FreeCores()
         if not layout.shard_actors:
             self._shard = shard.Shard(config, spec, layout.shard_capacity, device)
             self._learner.shard = self._shard
@@ -123,11 +125,11 @@ class Learner(_ShardHost):
             self._learner.load(*state)
 
     def train(self, threads: int, updates: int) -> learner.LearnerReport:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(min(threads, self._free_cores.count()))
         return self._learner.train(updates)
 
     def train_on(self, threads: int, *parts: Batch) -> tuple[learner.LearnerReport, list[tuple]]:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(min(threads, self._free_cores.count()))
         return self._learner.train_on(parts)
 
     def weights(self) -> tuple[int, Weights]:

@@ -32,7 +32,7 @@ ENVIRONMENT = {
     # glibc would map and unmap every large tensor, and fault its pages in afresh on each update.
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TRIM_THRESHOLD_": str(2**31),
-    # A thread that spins long for a partner without a core makes updates 20 times slower.
+    # A thread that spins long for a partner without a core only keeps it from getting one.
     "GOMP_SPINCOUNT": "10000",
     # Ray sends results of up to 100 KB through the driver, and packed frames can be that small.
     "RAY_max_direct_call_object_size": "4096",
