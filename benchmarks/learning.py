@@ -20,6 +20,7 @@ from benchmarks.processes import hardware
 from distributed_rl.runs.folder import Row, RunFolder
 
 MEMORY_PERIOD_SECONDS = 10
+SETTLE_SECONDS = 60
 
 
 def memory(process: psutil.Process) -> int:
@@ -36,11 +37,11 @@ def plot(rows: list[Row], samples: list[tuple[float, int]], title: str, path: st
     returns, held = figure.subplots(1, 2, width_ratios=(3, 2))
     scored = [row for row in rows if "charts/recent_return" in row]
     returns.plot(*np.array([(r["wall_time"] / 60, r["charts/recent_return"]) for r in scored]).T)
-    returns.set(ylabel="mean score of the last 50 episodes")
+    returns.set(ylabel="score, mean of 50 episodes")
     held.plot(*(np.array(samples) / (60, 1e9)).T)
     held.set(ylabel="memory of all processes, GB", ylim=(0, None))
     for axes in returns, held:
-        axes.set(xlabel="minutes since the command")
+        axes.set(xlabel="minutes")
         axes.grid(alpha=0.3)
     figure.suptitle(title, fontsize=10)
     figure.savefig(path, dpi=110)
@@ -62,9 +63,12 @@ def main() -> None:
         sys.exit("The run failed.")
     result = json.loads(output)
     rows = RunFolder(result["run_dir"]).rows()
+    # The clock of a resumed run goes on from where it was. The last samples are of the shutdown.
+    earlier = max(0, rows[-1]["wall_time"] - samples[-1][0])
+    samples = [(earlier + at, size) for at, size in samples[:-2]] or samples
     full = 0.98 * max(row["replay/size"] for row in rows)
     filled = next(row["wall_time"] for row in rows if row["replay/size"] >= full)
-    steady = [size / 1e9 for at, size in samples if filled + 20 < at < rows[-1]["wall_time"] - 5]
+    steady = [size / 1e9 for at, size in samples if at > max(filled, earlier) + SETTLE_SECONDS]
     if flags.plot:
         shown = [argument for argument in arguments if not argument.startswith("--")]
         plot(rows, samples, f"drl train {' '.join(shown)}: {hardware()}", flags.plot)

@@ -13,6 +13,7 @@ from distributed_rl.replay.batch import Batch
 CPU = torch.device("cpu")
 SPEC = Spec((5,), 1, 3, atari=False)
 SMALL = {"network.hidden": 16, "learner.batch_size": 8, "learner.target_period_updates": 3}
+SMALL["learner.precision"] = "float32"
 
 
 def random_batch(seed, size=8):

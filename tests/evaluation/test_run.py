@@ -39,7 +39,7 @@ def paying(name, *rewards, steps=1):
 
 
 SEEN, UNSEEN = paying("Seen-v0", 1, 2, 3), paying("Unseen-v0", 900, 500, 100)
-ENDLESS, BROKEN = paying("Endless-v0", 0, 0, steps=10**9), paying("Broken-v0", None, None)
+ENDLESS, BROKEN = paying("Unending-v0", 0, 0, steps=10**9), paying("Broken-v0", None, None)
 
 
 def plain_loop(env, policy, seeds):
