@@ -60,6 +60,8 @@ class Coordinator:
                 self._capacity.check()
                 self._poll()
             self._load_replay()
+            self._fleet.busy_seconds.clear()  # the first row is of training, not of start-up
+            self._metrics.since = time.monotonic()
             reason = self._train(outside_reason)
             self._stop(hurry=reason.startswith("SIG"))
             return reason

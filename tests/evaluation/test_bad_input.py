@@ -56,7 +56,8 @@ def test_a_wrong_setting_is_named(make_run, refusal, command, message):
 def test_a_wrong_checkpoint_is_named(make_run, refusal, tmp_path):
     run = make_run(games="CartPole-v1")
     assert "does not exist" in refusal("eval", tmp_path / "missing")
-    assert "holds no checkpoint" in refusal("eval", tmp_path)
+    assert "holds no checkpoint" in refusal("eval", checkpoint.find(run).parent)
+    assert "a folder of runs" in refusal("eval", tmp_path)
     assert "cannot play pong" in refusal("eval", run, "--games=pong")
     assert "cannot play Acrobot-v1" in refusal("eval", run, "--games=Acrobot-v1")
     assert "named twice" in refusal("eval", run, checkpoint.find(run))
