@@ -84,7 +84,7 @@ def test_a_run_stays_on_loopback_and_a_signal_checkpoints_it(tmp_path, number):
             time.sleep(0.2)
         family = [process, *process.children(recursive=True)]
         sockets = [c for c in psutil.net_connections() if c.pid in {p.pid for p in family}]
-        commands = [" ".join(p.cmdline()) for p in family if p.is_running()]
+        commands = [str(p.as_dict(["cmdline"])) for p in family if p.is_running()]
     finally:
         os.killpg(process.pid, number)  # to the whole group, as a terminal and `timeout` do
     output, errors = process.communicate(timeout=120)

@@ -47,7 +47,8 @@ def run_id(folder):
 
 
 def the_writer():
-    (writer,) = [p for p in psutil.Process().children() if "wandb_writer" in " ".join(p.cmdline())]
+    children = psutil.Process().children()  # `as_dict` passes over the zombies of other tests
+    (writer,) = [p for p in children if "wandb_writer" in str(p.as_dict(["cmdline"]))]
     return writer
 
 
