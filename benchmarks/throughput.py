@@ -8,7 +8,10 @@ our channels-last bfloat16 network and `torch.compile`; with --float32, also in 
 
 import argparse
 import json
+import subprocess
+import sys
 import tempfile
+import time
 from typing import Any
 
 import torch
@@ -18,7 +21,7 @@ from distributed_rl.runs.folder import RunFolder
 
 PEERS = {"torchrl": "torchrl_dqn.py", "sb3": "sb3_dqn.py", "rllib": "rllib_dqn.py"}
 FLOAT32 = json.dumps({"bfloat16": False})
-START_MINUTES = 0.2  # start-up and warm-up, which are not timed
+WARM_UP_ROWS, WARM_UP_SECONDS = 3, 1
 # As in peers/workload.py.
 EQUAL_WORK = [
     *("--replay.capacity=100000", "--replay.min_steps=1000", "--exploration.start=0.01"),
@@ -28,11 +31,19 @@ EQUAL_WORK = [
 
 def time_us(settings: list[str], batch_size: int, seconds: float) -> dict[str, Any]:
     """Runs `drl train`, and reads its metrics over the last `seconds`."""
-    with tempfile.TemporaryDirectory() as folder:
-        limits = (f"--max_minutes={START_MINUTES + seconds / 60}", "--log_period_seconds=0.01")
-        run = (*settings, *EQUAL_WORK, *limits, f"--run_dir={folder}", "--json")
-        result(ours("distributed_rl", "train", *run))
-        rows = [row for row in RunFolder(folder).rows()[:-1] if row["updates"]][2:]
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
+        folder = RunFolder(scratch)
+        run = (*settings, *EQUAL_WORK, "--log_period_seconds=0.05", f"--run_dir={scratch}")
+        command = [sys.executable, "-m", "distributed_rl", "train", *run]
+        with subprocess.Popen(command, stdout=log, stderr=log) as process:
+            while sum(row["updates"] > 0 for row in folder.rows()) < WARM_UP_ROWS:
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise RuntimeError(log.read()[-3000:])
+                time.sleep(0.5)
+            time.sleep(WARM_UP_SECONDS + seconds)
+            rows = folder.rows()
+            process.terminate()
     # A row is written as a round of steps arrives, so the window holds whole rounds.
     rows = [row for row in rows if row["wall_time"] >= rows[-1]["wall_time"] - seconds]
     steps, updates, elapsed = (

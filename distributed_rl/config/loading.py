@@ -125,7 +125,8 @@ def read_file(model: type[Section], path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).split()).replace('in "<byte string>",', "at")
+        raise InputError(f"{path} is not valid YAML: {reason}") from None
 
     known = fields(model)
     values: dict[str, Any] = {}
