@@ -39,9 +39,8 @@ def pack(path: Path, run_folder: Path, run_id: str) -> "wandb.Artifact":
 
 def require_login() -> None:
     """Raises where W&B itself would prompt."""
-    from wandb.sdk.lib import wbauth
-
     import wandb
+    from wandb.sdk.lib import wbauth
 
     # `wandb.login` would rewrite the user's settings file, and says no under WANDB_MODE=offline.
     host = wandb.setup().settings.base_url

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import wandb
+
 from distributed_rl.runs import artifacts, files
 from distributed_rl.runs.folder import Row
 from distributed_rl.runs.tracking import CONNECT_SECONDS
