@@ -8,6 +8,7 @@ stacks in another process, their priorities go back, and two calls are in flight
 
 import argparse
 import collections
+import json
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 
 from benchmarks.ceilings import CPU, player, rate
-from benchmarks.processes import hardware, peer, result
+from benchmarks.processes import hardware, ours, peer, result
 from distributed_rl import ray_session
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
@@ -89,13 +90,16 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--peers", nargs="*", default=["torchrl", "rllib"])
     parser.add_argument("--games", nargs="*", default=["pong", "seaquest"])
+    parser.add_argument("--capacity", type=int, help="Time our shard alone, and print JSON.")
     flags = parser.parse_args()
     torch.set_num_threads(1)
+    if flags.capacity:
+        with ray_session.connect():
+            return print(json.dumps(time_shard(flags.capacity, flags.seconds)))
     print(f"{hardware()}\n{'':16}{'capacity':>10}{'inserts/s':>11}{'samples/s':>11}")
     for capacity in flags.capacities:
-        with ray_session.connect():
-            runs = [time_shard(capacity, flags.seconds)]
         work = (f"--capacity={capacity}", f"--seconds={flags.seconds}")
+        runs = [result(ours("benchmarks.replay", *work))]
         runs += [result(peer("buffers.py", f"--library={name}", *work)) for name in flags.peers]
         for run in runs:
             inserts, samples = run["insert_steps_per_second"], run["samples_per_second"]
