@@ -10,6 +10,7 @@ import time
 import psutil
 
 WINDOW_SECONDS = 1
+BUSY_SHARE = 0.7  # of a core, for it to count as taken: more than our own worker's bursts use
 
 
 class FreeCores:
@@ -22,7 +23,8 @@ class FreeCores:
         """Going by the last second or so; at least 1."""
         if (elapsed := time.monotonic() - self._since) >= WINDOW_SECONDS:
             others = self._seconds_of_others()
-            self._count = max(1, round(len(self._cores) - (others - self._others) / elapsed))
+            taken = int((others - self._others) / elapsed + 1 - BUSY_SHARE)
+            self._count = max(1, len(self._cores) - taken)
             self._since, self._others = time.monotonic(), others
         return self._count
 
