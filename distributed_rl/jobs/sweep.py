@@ -25,7 +25,7 @@ from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.settings import MAY_CHANGE, resolve
 from distributed_rl.training import layout, nodes
-from distributed_rl.training.metrics import RECENT_EPISODES
+from distributed_rl.training.metrics import has_reached
 from distributed_rl.training.run import signals
 
 PROCESS_BYTES = 1.5e9  # a run's driver, learner and first worker, before any replay
@@ -166,10 +166,7 @@ def _read_progress(trial: Trial) -> None:
         counters = checkpoint.read_record(saved[-1] / checkpoint.RECORD_FILE)["counters"]
     except (IndexError, KeyError, InputError):
         return
-    recent, goal = counters["recent_returns"], config.stop_at_return
-    solved = (
-        goal is not None and len(recent) == RECENT_EPISODES and sum(recent) >= goal * len(recent)
-    )
+    solved = has_reached(config.stop_at_return, counters["recent_returns"])
     left = config.max_minutes and config.max_minutes - counters["seconds"] / 60
     if counters["steps"] >= config.total_steps or solved or (left is not None and left <= 0):
         trial.status = "finished"

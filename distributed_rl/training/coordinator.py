@@ -16,7 +16,7 @@ from distributed_rl.training.capacity import Capacity
 from distributed_rl.training.fleet import Fleet
 from distributed_rl.training.layout import Layout
 from distributed_rl.training.learners import Learners
-from distributed_rl.training.metrics import RECENT_EPISODES, Metrics
+from distributed_rl.training.metrics import Metrics, has_reached
 from distributed_rl.training.outputs import Outputs
 from distributed_rl.training.pace import Pace
 from distributed_rl.training.resume import Start
@@ -103,9 +103,7 @@ class Coordinator:
         if self._counters.steps >= config.total_steps:
             owing = self._shards.warm and pace.updates_allowed() > 0
             return None if owing or pace.claimed_updates or pace.travelling_steps else "total_steps"
-        if config.stop_at_return is not None and len(recent) == RECENT_EPISODES:
-            return "stop_at_return" if np.mean(recent) >= config.stop_at_return else None
-        return None
+        return "stop_at_return" if has_reached(config.stop_at_return, recent) else None
 
     def _stop(self, hurry: bool) -> None:
         """Lets what is under way land, then saves a checkpoint and replay that agree."""

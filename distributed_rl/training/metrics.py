@@ -18,6 +18,12 @@ RECENT_EPISODES = 50
 LADDER_BANDS = 8
 
 
+def has_reached(goal: float | None, recent_returns: list[float]) -> bool:
+    """Whether `stop_at_return` ends the run."""
+    is_full = len(recent_returns) == RECENT_EPISODES
+    return goal is not None and is_full and bool(np.mean(recent_returns) >= goal)
+
+
 class Metrics:
     """Each row covers the time since the row before it."""
 
