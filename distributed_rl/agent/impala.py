@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from distributed_rl.agent import patches
 from distributed_rl.agent.layers import SpectralConvolution
+from distributed_rl.agent.patches import Maps, Patches
 from distributed_rl.agent.trunks import active_dtype
 from distributed_rl.config.agent import NetworkConfig
 from distributed_rl.envs.spec import Spec
 
 STAGE_CHANNELS = (16, 32, 32)
+MAX_DISTINCT_SHARE = 0.35  # see `Patches.max_share`
 
 
 class Impala(nn.Module):
@@ -30,9 +33,17 @@ class Impala(nn.Module):
         self.features = channels[-1] * math.prod(sides)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, observation: Tensor) -> Tensor:
-        pixels = observation.flatten(1, 2).contiguous(memory_format=torch.channels_last)
-        maps = self.stages(pixels.to(active_dtype(pixels)).div_(255))
+    def find_patches(self, observation: Tensor, dtype: torch.dtype) -> Patches | None:
+        found = patches.of_pixels(observation.flatten(1, 2), dtype, MAX_DISTINCT_SHARE)
+        if found is not None:
+            found.cells /= 255
+        return found
+
+    def forward(self, observation: Maps) -> Tensor:
+        if not isinstance(observation, Patches):
+            pixels = observation.flatten(1, 2).contiguous(memory_format=torch.channels_last)
+            observation = pixels.to(active_dtype(pixels)).div_(255)
+        maps = patches.dense(self.stages(observation))
         return maps.relu().permute(0, 2, 3, 1).flatten(1)
 
 
@@ -56,14 +67,15 @@ class Stage(nn.Module):
             for _ in range(2)
         )
 
-    def forward(self, maps: Tensor) -> Tensor:
+    def forward(self, maps: Maps) -> Maps:
         assert self.entry.bias is not None
-        maps = functional.conv2d(maps, self.entry.weight, padding=1)
+        maps = functional.conv2d(maps, self.entry.weight, padding=self.entry.padding)
         maps = functional.max_pool2d(maps, kernel_size=3, stride=2, padding=1)
         # A maximum commutes with the bias, and after it there is a quarter as much to add to.
-        maps = maps + self.entry.bias.to(maps.dtype)[:, None, None]
+        maps = torch.add(maps, self.entry.bias.to(maps.dtype)[:, None, None])
         if self.norm:
+            maps = patches.dense(maps)
             maps = self.norm(maps.permute(0, 2, 3, 1).float()).permute(0, 3, 1, 2).to(maps.dtype)
         for block in self.blocks:
-            maps = block(maps).add_(maps)
+            maps = torch.add(block(maps), maps)
         return maps

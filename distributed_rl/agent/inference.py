@@ -23,5 +23,5 @@ class Inference:
     @torch.inference_mode()
     def __call__(self, observation: np.ndarray, legal: np.ndarray) -> np.ndarray:
         """Q-values, [batch, actions], with −∞ where `legal` is false."""
-        inputs = as_tensor(observation, self._device), as_tensor(legal, self._device)
-        return self._network(*inputs).cpu().numpy()
+        prepared = self._network.prepare(as_tensor(observation, self._device))
+        return self._network(prepared, as_tensor(legal, self._device)).cpu().numpy()

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from distributed_rl.agent.linear import Linear, linear
 
-class NoisyLinear(nn.Linear):
+
+class NoisyLinear(Linear):
     """Factorised noise (Fortunato et al. 2018): W + σ ⊙ f(ε_out) f(ε_in)ᵀ, f(x) = sign(x) √|x|.
 
     Each row of a batch gets its own noise, so a worker's environments explore independently.
@@ -25,7 +27,7 @@ class NoisyLinear(nn.Linear):
         shape = (len(inputs), *[1] * (inputs.ndim - 2), sum(sizes))
         noise = torch.randn(shape, device=inputs.device)
         before, after = noise.abs().sqrt_().copysign_(noise).to(mean.dtype).split(sizes, -1)
-        spread = functional.linear(inputs * before, self.weight_sigma, self.bias_sigma)
+        spread = linear(inputs * before, self.weight_sigma, self.bias_sigma)
         return torch.addcmul(mean, spread, after)
 
 
@@ -46,7 +48,7 @@ class SpectralConvolution(nn.Conv2d):
         self.register_buffer("direction", leading.reshape(-1, 1, 1, 1).clone())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return functional.conv2d(inputs, self.normalised_weight(), self.bias, padding=1)
+        return functional.conv2d(inputs, self.normalised_weight(), self.bias, padding=self.padding)
 
     def normalised_weight(self) -> Tensor:
         # Products and sums, because autocast would round a matrix product.

@@ -62,6 +62,10 @@ class Learner:
 
     def update(self, batch: Batch) -> Tensor:
         """One gradient step. Returns the TD errors, [batch], without waiting for the device."""
+        batch = batch._replace(
+            observation=self.online.prepare(batch.observation),
+            next_observation=self.online.prepare(batch.next_observation),
+        )
         terms = td_loss(self._config, self.online, self.target, batch)
         loss = (self._importance_weights(batch.probability) * terms.loss).mean()
         self._optimizer.zero_grad()

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from distributed_rl.agent.impala import Impala
 from distributed_rl.agent.layers import NoisyLinear, QuantileEmbedding
+from distributed_rl.agent.linear import Linear
+from distributed_rl.agent.patches import Maps
 from distributed_rl.agent.rescaling import squash, unsquash
 from distributed_rl.agent.trunks import Cnn, Mlp
 from distributed_rl.agent.user_trunk import UserTrunk
@@ -23,6 +25,7 @@ from distributed_rl.replay.batch import as_tensor
 Weights = dict[str, np.ndarray]
 
 IQN_EVALUATION_QUANTILES = 32  # as many as the paper's policy averages
+MIN_BATCH_FOR_PATCHES = 4  # below it, finding them takes longer than they save
 
 
 def compute_dtype(config: Config, spec: Spec, device: torch.device) -> torch.dtype:
@@ -57,7 +60,7 @@ class QNetwork(nn.Module):
         self.dtype = dtype
         self.settings = settings = config.network
         width = settings.hidden or (512 if spec.pixels else 256)
-        linear: Callable[[int, int], nn.Linear] = nn.Linear
+        linear: Callable[[int, int], nn.Linear] = Linear
         if settings.noisy:
             linear = functools.partial(NoisyLinear, sigma=settings.noisy_sigma)
 
@@ -70,11 +73,21 @@ class QNetwork(nn.Module):
         self.head = linear(width, outputs * (self._columns - settings.two_streams))
         self.value = linear(width, outputs) if settings.two_streams else None
 
-    def forward(self, observation: Tensor, legal: Tensor) -> Tensor:
+    def prepare(self, observation: Tensor) -> Maps:
+        """The observations as their distinct patches, where that is faster; otherwise unchanged.
+
+        The result gives the same Q-values, from this network and from any copy of it.
+        """
+        has_convolutions = isinstance(self.trunk, Cnn | Impala)
+        if has_convolutions and observation.is_cpu and len(observation) >= MIN_BATCH_FOR_PATCHES:
+            return self.trunk.find_patches(observation, self.dtype) or observation
+        return observation
+
+    def forward(self, observation: Maps, legal: Tensor) -> Tensor:
         """Q-values, [batch, actions], with −∞ where `legal` is false."""
         return self.q_values(self.predict(observation, legal).outputs, legal)
 
-    def predict(self, observation: Tensor, legal: Tensor) -> Prediction:
+    def predict(self, observation: Maps, legal: Tensor) -> Prediction:
         """Dueling (Wang et al. 2016) makes each output V + A − the mean of A over legal actions."""
         fractions = self._fractions(observation)
         with self._precision(observation):
@@ -142,12 +155,12 @@ class QNetwork(nn.Module):
         self.register_buffer("midpoints", midpoints, persistent=False)
         return 1 if settings.head == "iqn" else count
 
-    def _precision(self, observation: Tensor) -> contextlib.AbstractContextManager:
+    def _precision(self, observation: Maps) -> contextlib.AbstractContextManager:
         if self.dtype == torch.float32:  # even a disabled autocast takes time that an MLP notices
             return contextlib.nullcontext()
         return torch.autocast(observation.device.type, self.dtype, cache_enabled=False)
 
-    def _fractions(self, observation: Tensor) -> Tensor | None:
+    def _fractions(self, observation: Maps) -> Tensor | None:
         if self.settings.head == "iqn" and self.training:
             count = self.settings.quantile_count
             return torch.rand(len(observation), count, device=observation.device)

@@ -6,7 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from distributed_rl.agent import patches
+from distributed_rl.agent.patches import Maps, Patches
 from distributed_rl.envs.spec import Spec
+
+MAX_DISTINCT_SHARE = 1.3  # see `Patches.max_share`; measured, like IMPALA's
 
 
 def active_dtype(pixels: Tensor) -> torch.dtype:
@@ -38,21 +42,24 @@ class FoldedConvolution(nn.Conv2d):
         order = torch.arange(math.prod(shape)).view(shape).permute(1, 3, 0, 2).flatten()
         self.register_buffer("order", order, persistent=False)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        """[batch, channels, height, width] to [batch, filters, height / 4 - 1, width / 4 - 1]."""
-        pixels = pixels[..., : self._rows * 4, : self._columns * 4].contiguous()
-        # Four pixels move as one element. Only float32 has a fast gather, and it moves bits as is.
-        blocks = pixels.flatten(1).view(torch.float32).index_select(1, self.order)
-        folded = blocks.view(torch.uint8).unflatten(1, (self._rows, self._columns, -1))
+    def forward(self, pixels: Maps) -> Maps:
+        """[batch, channels, height, width] to [batch, filters, height / 4 - 1, width / 4 - 1].
+
+        `Patches` come folded already.
+        """
+        folded = pixels if isinstance(pixels, Patches) else self._fold(pixels)
         weight = self.weight
         if self._motion_gain != 1:
             by_frame = weight.unflatten(1, (self._stack, -1))
             weight = by_frame.mean(1, keepdim=True).lerp(by_frame, self._motion_gain).flatten(1, 2)
-        return functional.conv2d(
-            folded.permute(0, 3, 1, 2).to(active_dtype(pixels)),
-            functional.pixel_unshuffle(weight, 4) / 255,
-            self.bias,
-        )
+        return functional.conv2d(folded, functional.pixel_unshuffle(weight, 4) / 255, self.bias)
+
+    def _fold(self, pixels: Tensor) -> Tensor:
+        pixels = pixels[..., : self._rows * 4, : self._columns * 4].contiguous()
+        # Four pixels move as one element. Only float32 has a fast gather, and it moves bits as is.
+        blocks = pixels.flatten(1).view(torch.float32).index_select(1, self.order)
+        folded = blocks.view(torch.uint8).unflatten(1, (self._rows, self._columns, -1))
+        return folded.permute(0, 3, 1, 2).to(active_dtype(pixels))
 
 
 class Cnn(nn.Module):
@@ -70,9 +77,13 @@ class Cnn(nn.Module):
         ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.features = 64 * math.prod((side // 4 - 5) // 2 - 1 for side in spec.frame_shape[1:])
 
-    def forward(self, observation: Tensor) -> Tensor:
+    def find_patches(self, observation: Tensor, dtype: torch.dtype) -> Patches | None:
+        return patches.of_blocks(observation.flatten(1, 2), dtype, MAX_DISTINCT_SHARE)
+
+    def forward(self, observation: Maps) -> Tensor:
+        pixels = observation if isinstance(observation, Patches) else observation.flatten(1, 2)
         # Flattened in memory order, which needs no copy.
-        return self.layers(observation.flatten(1, 2)).permute(0, 2, 3, 1).flatten(1)
+        return patches.dense(self.layers(pixels)).permute(0, 2, 3, 1).flatten(1)
 
 
 class Mlp(nn.Sequential):

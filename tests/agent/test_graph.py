@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from distributed_rl.agent.graph import undone
 from distributed_rl.agent.learner import Learner
+from distributed_rl.agent.network import QNetwork
 from distributed_rl.replay.segments import SegmentWriter
 from distributed_rl.replay.shard import Shard
 from tests.agent.examples import MUNCHAUSEN, PICTURES, configure, observations, random_batch
@@ -41,6 +42,12 @@ no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA 
 devices = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, no_gpu])]
 )
+
+
+@pytest.fixture(autouse=True)
+def only_what_a_gpu_runs(monkeypatch):
+    monkeypatch.setattr(QNetwork, "prepare", lambda _, observation: observation)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
 
 
 class Recording(TorchDispatchMode):
