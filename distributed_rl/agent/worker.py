@@ -96,8 +96,9 @@ class Worker:
         # With two groups, one steps while the other's actions are chosen. On a single core there
         # is nothing to overlap, and one larger batch is faster.
         overlap = spec.atari and len(games) > 1 and (threads > 1 or device.type == "cuda")
+        pool = threads if overlap else 0
         self._groups = [
-            (rows, _Group(config, spec, [games[row] for row in rows], seeds[rows], threads))
+            (rows, _Group(config, spec, [games[row] for row in rows], seeds[rows], pool))
             for rows in np.array_split(np.arange(len(games)), 2 if overlap else 1)
         ]
 

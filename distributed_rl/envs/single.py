@@ -1,8 +1,7 @@
-"""One environment at a time, for what the vector emulator lacks: modes, colour, its own end."""
+"""One environment at a time, on the caller's own thread."""
 
 from typing import Any
 
-import cv2
 import numpy as np
 from ale_py import ALEInterface, roms
 from gymnasium import spaces
@@ -12,13 +11,15 @@ from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs import gym
 from distributed_rl.envs.atari import JOYSTICK_MOVES
 from distributed_rl.envs.batch import Tick, first_tick
+from distributed_rl.envs.screen import Scaler
 
+Screens = tuple[np.ndarray, np.ndarray]
 Step = tuple[np.ndarray, float, bool, bool]
 """The frame, the raw change in score, terminated and truncated."""
 
 
 class AtariGame:
-    """Frame for frame Gymnasium's `AtariPreprocessing` after `reset(seed=seed)`, a third faster."""
+    """Frame for frame Gymnasium's `AtariPreprocessing` after `reset(seed=seed)`, but faster."""
 
     def __init__(self, game: str, protocol: EnvConfig, seed: int, filming: bool = False) -> None:
         rom, options = games.split(game)
@@ -43,8 +44,9 @@ class AtariGame:
         self._grab: Any = (
             emulator.getScreenGrayscale if protocol.grayscale else emulator.getScreenRGB
         )
-        self._screens = np.array([self._grab()] * 2)
-        self._pictures = np.array([emulator.getScreenRGB()] * 2) if filming else None
+        self._screens = (self._grab(), self._grab())
+        self._scale = Scaler(self._screens[0].shape, protocol.screen_size)
+        self._pictures = (emulator.getScreenRGB(), emulator.getScreenRGB()) if filming else None
 
     def reset(self) -> np.ndarray:
         emulator, most = self._emulator, self._protocol.noop_max
@@ -72,7 +74,7 @@ class AtariGame:
     def picture(self) -> np.ndarray:
         """[height, width, 3], when filming. Many sprites show only in every other frame."""
         assert self._pictures is not None
-        return self._pooled(self._pictures)
+        return np.maximum(*self._to_pool(self._pictures))
 
     def close(self) -> None:
         del self._emulator, self._grab
@@ -82,13 +84,12 @@ class AtariGame:
         if self._pictures is not None:
             self._emulator.getScreenRGB(self._pictures[place])
 
-    def _pooled(self, last_two: np.ndarray) -> np.ndarray:
-        return np.maximum(*last_two) if self._protocol.frame_skip > 1 else last_two[0]
+    def _to_pool(self, screens: Screens) -> Screens:
+        last, before = screens
+        return last, before if self._protocol.frame_skip > 1 else last
 
     def _frame(self) -> np.ndarray:
-        screen = self._pooled(self._screens)
-        frame = cv2.resize(screen, [self._protocol.screen_size] * 2, interpolation=cv2.INTER_AREA)
-        return frame[None] if frame.ndim == 2 else np.moveaxis(frame, -1, 0)
+        return self._scale(*self._to_pool(self._screens))
 
 
 class GymGame:

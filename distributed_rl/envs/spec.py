@@ -68,10 +68,13 @@ def _describe_one(game: str, protocol: EnvConfig) -> Spec:
 
 
 def open_batch(
-    game: str, protocol: EnvConfig, spec: Spec, seeds: np.ndarray, threads: int = 1
+    game: str, protocol: EnvConfig, spec: Spec, seeds: np.ndarray, threads: int = 0
 ) -> EnvBatch:
-    """One environment of `game` for each seed, each below 2**31."""
-    if spec.atari and not games.split(game)[1]:
+    """One environment of `game` for each seed, each below 2**31.
+
+    With `threads`, Atari games step in the background, on ale-py's pool, which has no modes.
+    """
+    if threads and spec.atari and not games.split(game)[1]:
         return AtariBatch(game, protocol, seeds, threads)
     return SerialBatch([open_game(game, protocol, spec, int(seed)) for seed in seeds])
 
