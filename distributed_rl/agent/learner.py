@@ -1,7 +1,7 @@
 """The learner: one update function, run eagerly on a CPU and as a CUDA graph on a GPU."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +12,13 @@ from torch import Tensor
 from distributed_rl.agent.graph import Captured
 from distributed_rl.agent.losses import td_loss
 from distributed_rl.agent.network import QNetwork, Weights, compute_dtype, to_arrays
+from distributed_rl.agent.optimizer import Adam
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import Batch, as_tensor, join
 from distributed_rl.replay.shard import Shard
+
+MAX_BATCHES_IN_DRAW = 16  # they are drawn with the same priorities
 
 
 class LearnerReport(NamedTuple):
@@ -41,21 +44,7 @@ class Learner:
             torch.default_generator.manual_seed(config.seed)
             self.online = QNetwork(config, spec, compute_dtype(config, spec, device)).to(device)
         self.target = copy.deepcopy(self.online).frozen()
-        self._parameters = list(self.online.parameters())
-        self._optimizer = torch.optim.Adam(
-            self._parameters,
-            lr=settings.lr,
-            eps=settings.adam_epsilon or 0.005 / settings.batch_size,
-            fused=True,
-            capturable=device.type == "cuda",
-        )
-        # Made now, not by the first step, so that the state is one fixed set of tensors.
-        for parameter in self._parameters:
-            self._optimizer.state[parameter] = {
-                "step": torch.zeros((), device=device),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
+        self._optimizer = Adam(self.online, settings)
         self._sums = torch.zeros(len(LearnerReport._fields), device=device)
         self._captured: Captured | None = None
         self._input: Batch | None = None
@@ -67,16 +56,15 @@ class Learner:
             next_observation=self.online.prepare(batch.next_observation),
         )
         terms = td_loss(self._config, self.online, self.target, batch)
-        loss = (self._importance_weights(batch.probability) * terms.loss).mean()
+        losses = terms.loss
+        if self._config.replay.priority_exponent:
+            losses = self._importance_weights(batch.probability) * losses
+        loss = losses.mean()
         self._optimizer.zero_grad()
         loss.backward()
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
         if self._config.learner.count > 1:
-            _average_over_ranks(gradients)
-        norm = torch.nn.utils.get_total_norm(gradients)
-        if limit := self._config.learner.max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, norm)
-        self._optimizer.step()
+            _average_over_ranks(self._optimizer.gradients())
+        norm = self._optimizer.step()
         self._sums += torch.stack([loss.detach(), terms.q.mean(), norm])
         return terms.error
 
@@ -89,8 +77,16 @@ class Learner:
 
     def train(self, updates: int) -> LearnerReport:
         """Learns from the shard on this device."""
-        for _ in range(updates):
-            self._run(self.sample_and_update)
+        if self._spec.pixels or self._device.type == "cuda":
+            for _ in range(updates):
+                self._run(self.sample_and_update)
+            return self._report(updates)
+        # On a CPU one draw takes a sixth as long as an MLP's update, and a larger one little more.
+        assert self.shard is not None
+        for done in range(0, updates, MAX_BATCHES_IN_DRAW):
+            drawn = self.shard.sample(min(updates - done, MAX_BATCHES_IN_DRAW) * self._batch_size)
+            drawn = drawn.take(torch.randperm(len(drawn.key)))  # it comes in the order of replay
+            self.shard.set_errors(drawn.key, self._update_on_each(drawn.split(self._batch_size)))
         return self._report(updates)
 
     def train_on(self, parts: Sequence[Batch]) -> tuple[LearnerReport, list[tuple]]:
@@ -100,16 +96,9 @@ class Learner:
         """
         drawn = join(parts)
         order = torch.randperm(len(drawn.key)).numpy().reshape(-1, self._batch_size)
-        results = []
-        for rows in order:
-            batch = drawn.take(rows).to_torch(self._spec, self._device)
-            if self._captured is None or self._input is None:
-                self._input = batch
-            else:
-                torch._foreach_copy_(list(self._input), list(batch))
-            results.append(self._run(self._update_on_input).clone())
+        batches = (drawn.take(rows).to_torch(self._spec, self._device) for rows in order)
         errors = np.empty(order.size, np.float32)
-        errors[order.ravel()] = torch.cat(results).cpu().numpy()
+        errors[order.ravel()] = self._update_on_each(batches).cpu().numpy()
         by_part = np.split(errors, np.cumsum([len(part.key) for part in parts[:-1]], dtype=int))
         return self._report(len(order)), [(p.key, e) for p, e in zip(parts, by_part, strict=True)]
 
@@ -135,6 +124,17 @@ class Learner:
             priorities = self.shard.priorities
             tensors += [priorities.mass, priorities.segment_mass, priorities.largest]
         return tensors
+
+    def _update_on_each(self, batches: Iterable[Batch]) -> Tensor:
+        """Returns the TD errors, joined."""
+        errors = []
+        for batch in batches:
+            if self._captured is None or self._input is None:
+                self._input = batch
+            else:
+                torch._foreach_copy_(list(self._input), list(batch))
+            errors.append(self._run(self._update_on_input).clone())
+        return torch.cat(errors)
 
     def _update_on_input(self) -> Tensor:
         assert self._input is not None
@@ -162,9 +162,7 @@ class Learner:
 
     def _training_state(self) -> dict[str, Tensor]:
         state = {f"target.{name}": tensor for name, tensor in self.target.state_dict().items()}
-        for name, parameter in self.online.named_parameters():
-            state |= {f"adam.{name}.{k}": v for k, v in self._optimizer.state[parameter].items()}
-        return state
+        return state | {f"adam.{name}": tensor for name, tensor in self._optimizer.state().items()}
 
     def _report(self, updates: int) -> LearnerReport:
         if self._device.type == "cuda":  # sleep until the GPU is done: spinning takes a core

@@ -10,17 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from distributed_rl.agent.derived import kept_while_frozen
+
 HAS_ONEDNN = torch.backends.mkldnn.is_available()
+USUAL_BATCH = 32
 MIN_MULTIPLICATIONS = 2**20  # in smaller products, oneDNN's longer set-up is not won back
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The same function as `torch.nn.functional.linear`."""
-    is_float32 = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (is_float32 and inputs.is_cpu and HAS_ONEDNN and torch.backends.mkldnn.enabled):
+    if not _suits_onednn(inputs, weight):
         return functional.linear(inputs, weight, bias)
-    if inputs.numel() * len(weight) < MIN_MULTIPLICATIONS:
-        return functional.linear(inputs, weight, bias)
+    if not torch.is_grad_enabled():
+        return _product(inputs, weight if weight.requires_grad else _packed(weight), bias)
     outputs = _OneDnnLinear.apply(inputs.flatten(0, -2), weight, bias)
     return outputs.unflatten(0, inputs.shape[:-1])
 
@@ -28,6 +30,19 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 class Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         return linear(inputs, self.weight, self.bias)
+
+
+def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    if not inputs.is_cpu or inputs.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    is_large = inputs.numel() * len(weight) >= MIN_MULTIPLICATIONS
+    return is_large and HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
+
+
+@kept_while_frozen
+def _packed(weight: Tensor) -> Tensor:
+    """In the order that oneDNN reads it in."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_BATCH)
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -59,7 +59,7 @@ class QNetwork(nn.Module):
         super().__init__()
         self.dtype = dtype
         self.settings = settings = config.network
-        width = settings.hidden or (512 if spec.pixels else 256)
+        width = settings.hidden_units(spec.pixels)
         linear: Callable[[int, int], nn.Linear] = Linear
         if settings.noisy:
             linear = functools.partial(NoisyLinear, sigma=settings.noisy_sigma)
@@ -78,8 +78,8 @@ class QNetwork(nn.Module):
 
         The result gives the same Q-values, from this network and from any copy of it.
         """
-        has_convolutions = isinstance(self.trunk, Cnn | Impala)
-        if has_convolutions and observation.is_cpu and len(observation) >= MIN_BATCH_FOR_PATCHES:
+        can_pay = observation.is_cpu and len(observation) >= MIN_BATCH_FOR_PATCHES
+        if can_pay and isinstance(self.trunk, Cnn | Impala):
             return self.trunk.find_patches(observation, self.dtype) or observation
         return observation
 

@@ -32,8 +32,9 @@ def number_windows(
     """
     batch, channels, cells = images.shape
     numbers = np.empty((batch, len(corners)), np.int32)
-    windows = np.empty((numbers.size + 1, channels, len(offsets)), images.dtype)
-    table = np.full(2 ** int(np.log2(numbers.size) + 1.5), EMPTY, np.int32)
+    most = int(min(numbers.size, most_each * batch + len(corners)))
+    windows = np.empty((most + 1, channels, len(offsets)), images.dtype)
+    table = np.full(2 ** int(np.log2(most) + 1.5), EMPTY, np.int32)  # never over 71% full
     changed = np.ones(cells, np.int32)
     count = uint32(0)
     for image in range(batch):
@@ -99,14 +100,14 @@ def list_terms(windows: np.ndarray, sums: int) -> tuple[np.ndarray, np.ndarray]:
 def transpose(terms: np.ndarray, starts: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """From the rows that each sum has, to the sums that each of `rows` rows is in."""
     ends = np.zeros(rows + 1, np.int32)
-    for term in terms:
-        ends[uint32(term)] += 1
+    for place in range(len(terms)):
+        ends[uint32(terms[place])] += 1
     for row in range(rows):
         ends[row + 1] += ends[row]
     sums = np.empty_like(terms)
     for number in range(len(starts) - 1):
         for place in range(uint32(starts[number]), uint32(starts[number + 1])):
-            row = uint32(terms[place])
-            ends[row] -= 1
-            sums[uint32(ends[row])] = number
+            term = uint32(terms[place])
+            ends[term] -= 1
+            sums[uint32(ends[term])] = number
     return sums, ends

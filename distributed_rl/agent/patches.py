@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from distributed_rl.agent import numbering
+from distributed_rl.agent.derived import kept_while_frozen
 from distributed_rl.agent.linear import linear
 
 MAX_DISTINCT_BLOCKS = 0.5  # as a share; in Atari games it is under 0.3, and in noise 1
@@ -159,8 +160,7 @@ def _convolve(
     *_: Any,
 ) -> Maps:
     """For a square kernel that is a whole number of strides wide, with a stride or with padding."""
-    filters, channels, size, _size = weight.shape
-    step, taps = stride[0], size // stride[0]
+    step, taps = stride[0], weight.shape[-1] // stride[0]
     # With a stride it is a convolution without one, over blocks of step × step cells.
     grid = maps.grid if step == 1 else maps.grid.above(step, step)
     height, width = (side + 2 * padding[0] - taps + 1 for side in grid.numbers.shape[1:])
@@ -168,14 +168,21 @@ def _convolve(
         return functional.conv2d(dense(maps), weight, bias, stride, padding)
     cells = maps.cells if step == 1 else _take(maps.cells, grid.padded_windows).view(grid.rows, -1)
 
-    by_tap = weight.view(filters, channels, taps, step, taps, step).permute(2, 4, 0, 3, 5, 1)
-    by_tap = by_tap.to(maps.dtype, memory_format=torch.contiguous_format)
-    products = linear(cells, by_tap.reshape(taps * taps * filters, -1)).view(-1, filters)
+    products = linear(cells, _by_tap(weight, step, maps.dtype)).view(-1, len(weight))
     grid = grid.above(taps, 1, padding[0])
     outputs = grid.sums.of(products)
     if bias is not None:
         outputs += bias.to(maps.dtype)
     return Patches(grid, outputs, maps.max_share)
+
+
+@kept_while_frozen
+def _by_tap(weight: Tensor, step: int, dtype: torch.dtype) -> Tensor:
+    """A kernel as a matrix: [taps × taps × filters, step × step × channels]."""
+    filters, channels, size, _ = weight.shape
+    taps = size // step
+    kernel = weight.to(dtype).view(filters, channels, taps, step, taps, step)
+    return kernel.permute(2, 4, 0, 3, 5, 1).reshape(taps * taps * filters, -1)
 
 
 def _relu(maps: Patches, inplace: bool = False) -> Patches:
@@ -235,7 +242,8 @@ class _SumRows(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        transposed = _Sums(*numbering.transpose(*context.sums, context.rows))
+        terms, starts = context.sums
+        transposed = _Sums(*numbering.transpose(terms, starts, context.rows))
         return transposed.of(gradient.contiguous()), None
 
 

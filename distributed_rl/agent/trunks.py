@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distributed_rl.agent import patches
+from distributed_rl.agent.derived import kept_while_frozen
 from distributed_rl.agent.patches import Maps, Patches
 from distributed_rl.envs.spec import Spec
 
@@ -47,12 +48,9 @@ class FoldedConvolution(nn.Conv2d):
 
         `Patches` come folded already.
         """
-        folded = pixels if isinstance(pixels, Patches) else self._fold(pixels)
-        weight = self.weight
-        if self._motion_gain != 1:
-            by_frame = weight.unflatten(1, (self._stack, -1))
-            weight = by_frame.mean(1, keepdim=True).lerp(by_frame, self._motion_gain).flatten(1, 2)
-        return functional.conv2d(folded, functional.pixel_unshuffle(weight, 4) / 255, self.bias)
+        folded: Maps = pixels if isinstance(pixels, Patches) else self._fold(pixels)
+        weight = _folded_weight(self.weight, self._stack, self._motion_gain)
+        return functional.conv2d(folded, weight, self.bias)
 
     def _fold(self, pixels: Tensor) -> Tensor:
         pixels = pixels[..., : self._rows * 4, : self._columns * 4].contiguous()
@@ -60,6 +58,14 @@ class FoldedConvolution(nn.Conv2d):
         blocks = pixels.flatten(1).view(torch.float32).index_select(1, self.order)
         folded = blocks.view(torch.uint8).unflatten(1, (self._rows, self._columns, -1))
         return folded.permute(0, 3, 1, 2).to(active_dtype(pixels))
+
+
+@kept_while_frozen
+def _folded_weight(weight: Tensor, stack: int, motion_gain: float) -> Tensor:
+    if motion_gain != 1:
+        by_frame = weight.unflatten(1, (stack, -1))
+        weight = by_frame.mean(1, keepdim=True).lerp(by_frame, motion_gain).flatten(1, 2)
+    return functional.pixel_unshuffle(weight, 4) / 255
 
 
 class Cnn(nn.Module):

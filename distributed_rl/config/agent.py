@@ -56,6 +56,9 @@ class NetworkConfig(Section):
     def quantile_count(self) -> int:
         return self.quantiles or (8 if self.head == "iqn" else 200)
 
+    def hidden_units(self, pixels: bool) -> int:
+        return self.hidden or (512 if pixels else 256)
+
     def c51_range(self, pixels: bool) -> tuple[float, float]:
         if self.c51_min is None or self.c51_max is None:
             return (-10, 10) if pixels else (-100, 100)

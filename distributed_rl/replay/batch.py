@@ -31,8 +31,12 @@ class Batch(NamedTuple):
     def to_torch(self, spec: Spec, device: torch.device) -> "Batch":
         return Batch(*(as_tensor(unpack(field, spec), device) for field in self))
 
-    def take(self, rows: np.ndarray) -> "Batch":
+    def take(self, rows: np.ndarray | torch.Tensor) -> "Batch":
         return Batch(*(field[rows] for field in self))
+
+    def split(self, size: int) -> list["Batch"]:
+        """Tensors, as batches of `size`."""
+        return [Batch(*parts) for parts in zip(*(field.split(size) for field in self), strict=True)]
 
 
 def join(parts: Sequence[Batch]) -> Batch:
@@ -49,6 +53,8 @@ def split_draws(
 
 def as_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Without a copy on the CPU. Arrays from Ray are read-only, and we only read them."""
+    if array.flags.writeable:
+        return torch.from_numpy(array).to(device)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array).to(device)

@@ -24,7 +24,8 @@ MAX_DEFAULT_SHARDS = 8  # each costs the driver two calls for every draw
 # other run's.
 LEARNER_GPU_SHARE = 0.85
 # A CPU learner's cost for one sample, relative to a worker's cost for one step.
-LEARNER_COST = 0.75
+LEARNER_COST = 0.4
+MULTIPLICATIONS_PER_THREAD = 2**25  # in an MLP's forward pass; less is not worth waking one for
 
 
 class WorkerPlan(NamedTuple):
@@ -74,6 +75,17 @@ def plan(config: Config, spec: Spec, nodes: list[Node], local: bool) -> Layout:
     return Layout(cuda, shard_actors, capacity, replay_bytes, workers)
 
 
+def useful_threads(config: Config, spec: Spec) -> float:
+    """The most threads that make a CPU learner faster."""
+    if spec.pixels or config.network.own_trunk:
+        return math.inf
+    width = config.network.hidden_units(spec.pixels)
+    rows = config.learner.batch_size * (
+        config.network.quantile_count if config.network.head == "iqn" else 1
+    )
+    return max(1, rows * width * (width + spec.frame_shape[0]) // MULTIPLICATIONS_PER_THREAD)
+
+
 def gpu_share(config: Config) -> float:
     """How much of one GPU is this run's."""
     return min(1, config.cluster.gpus or 1)
@@ -113,7 +125,7 @@ def plan_workers(
 
     most = max(1, shard_capacity // config.segment_steps // 16)  # a round fills 1/16 of a shard
     sizes = [
-        settings.envs or min(64 if on_gpu or not spec.pixels else 16, most) for _, on_gpu in slots
+        settings.envs or min(64 if on_gpu or not spec.pixels else 32, most) for _, on_gpu in slots
     ]
     if not settings.envs:  # a few more, so that every game has the same number
         for number in range(-sum(sizes) % len(config.games)):

@@ -10,19 +10,18 @@ from typing import Any
 import numpy as np
 import ray
 
-from distributed_rl.agent.learner import LearnerReport
+from distributed_rl.agent.learner import MAX_BATCHES_IN_DRAW, LearnerReport
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import split_draws
 from distributed_rl.training import actors, nodes
 from distributed_rl.training.fleet import Actor, Fleet
-from distributed_rl.training.layout import LEARNER_GPU_SHARE, Layout, gpu_share
+from distributed_rl.training.layout import LEARNER_GPU_SHARE, Layout, gpu_share, useful_threads
 from distributed_rl.training.pace import Pace
 from distributed_rl.training.shards import Shards
 
 CALL_SECONDS = 0.1  # long enough to hide the call's cost, short enough to keep workers going
 SHARED_CALL_SECONDS = 0.02  # beside a busy worker, so as to take its core back soon after it ends
-MAX_PREFETCHED_UPDATES = 16  # batches drawn at once from shard actors, with the same priorities
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,6 +56,7 @@ class Learners:
         self._weights_taken = self._fetching_weights = self.training = False
         self._draw: _Draw | None = None
         self._updates_per_second = 1.0
+        self._most_threads = 1 if layout.cuda else useful_threads(config, spec)
         self.cores: dict[str | None, float] = {}
         """That this run may use on each node."""
         self.ranks: list[Actor] = []
@@ -168,17 +168,16 @@ class Learners:
             )
 
     def _updates_per_call(self, busy_threads: Mapping[str | None, int]) -> int:
-        is_shared = not self._layout.cuda and busy_threads[self.ranks[0].node]
+        is_shared = self._most_threads > 1 and busy_threads[self.ranks[0].node]
         seconds = SHARED_CALL_SECONDS if is_shared else CALL_SECONDS
         updates = math.ceil(self._updates_per_second * seconds)
-        return min(updates, MAX_PREFETCHED_UPDATES) if self._layout.shard_actors else updates
+        return min(updates, MAX_BATCHES_IN_DRAW) if self._layout.shard_actors else updates
 
     def _threads(self, learner: Actor, busy_threads: Mapping[str | None, int]) -> int:
         """The cores that no worker is using. One thread too many slows all the others down."""
         spare = self.cores.get(learner.node, 1) - busy_threads[learner.node]
         threads = int(spare / sum(other.node == learner.node for other in self.ranks))
-        most = 1 if self._layout.cuda else threads if self._spec.pixels else 2
-        return max(1, min(threads, most))
+        return int(max(1, min(threads, self._most_threads)))
 
     def _spawn(self) -> None:
         live = nodes.survey()

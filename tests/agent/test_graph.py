@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from distributed_rl.agent.graph import undone
 from distributed_rl.agent.learner import Learner
-from distributed_rl.agent.network import QNetwork
 from distributed_rl.replay.segments import SegmentWriter
 from distributed_rl.replay.shard import Shard
 from tests.agent.examples import MUNCHAUSEN, PICTURES, configure, observations, random_batch
@@ -46,8 +45,7 @@ devices = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def only_what_a_gpu_runs(monkeypatch):
-    monkeypatch.setattr(QNetwork, "prepare", lambda _, observation: observation)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
 
 
 class Recording(TorchDispatchMode):

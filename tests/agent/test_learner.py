@@ -9,6 +9,8 @@ import torch
 from distributed_rl.agent.learner import Learner
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import Batch
+from distributed_rl.replay.segments import SegmentWriter
+from distributed_rl.replay.shard import Shard
 
 CPU = torch.device("cpu")
 SPEC = Spec((5,), 1, 3, atari=False)
@@ -99,3 +101,22 @@ def test_two_ranks_make_one_ranks_update_on_the_joined_batch(configure, tmp_path
     first, second = results.get(), results.get()
     assert_close(first, second, 0)
     assert_close(first, alone.weights())
+
+
+def test_batches_drawn_together_cover_replay_and_set_their_own_priorities(configure):
+    config = configure(SMALL, {"learner.lr": 1e-12, "learner.gamma": 0, "replay.segment_steps": 8})
+    writer = SegmentWriter(SPEC, np.ones((2, 3), bool), 8, config.learner.n_step, 0)
+    rng, never = np.random.default_rng(0), np.zeros(2, bool)
+    while not writer.full:
+        writer.observe(rng.normal(size=(2, 5)), rng.normal(size=2), never, never)
+        writer.act(rng.integers(3, size=2), np.zeros((2, 3)))
+    shard = Shard(config, SPEC, 16, CPU)
+    shard.add(writer.cut())
+    learner = Learner(config, SPEC, CPU, shard)
+    learner.train(40)
+    assert learner.updates == 40
+
+    batch = shard.sample(200)
+    q = learner.online(batch.observation, batch.legal)[torch.arange(200), batch.action]
+    priority = shard.priorities.read(torch.arange(2)).flatten()[batch.key]
+    torch.testing.assert_close(priority, (batch.reward - q).abs(), atol=1e-3, rtol=0)

@@ -9,9 +9,10 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from distributed_rl.agent import impala, numbering, patches, trunks
+from distributed_rl.agent.inference import Inference
 from distributed_rl.agent.learner import Learner
 from distributed_rl.agent.linear import linear
-from distributed_rl.agent.network import QNetwork
+from distributed_rl.agent.network import QNetwork, to_arrays
 from distributed_rl.agent.patches import Patches
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs.spec import Spec, describe, open_game
@@ -164,3 +165,16 @@ def test_the_linear_product_and_its_gradients_equal_torch_s_own(shape):
     assert gap(ours, theirs) < 1e-5
     gradients = [torch.autograd.grad(y.square().sum(), factors) for y in (ours, theirs)]
     assert max(map(gap, *gradients)) < 1e-5
+
+
+@pytest.mark.parametrize("trunk", ["cnn", "impala"])
+def test_a_frozen_network_follows_each_change_of_its_weights(trunk):
+    spec, batch = played("pong", 8)
+    config, legal = configure(trunk=trunk), np.ones((8, spec.actions), bool)
+    inference = Inference(config, spec, CPU, torch.float32, exploring=False)
+    for _ in range(2):
+        source = QNetwork(config, spec).eval()
+        inference.load(to_arrays(source.state_dict()))
+        expected = source(batch, torch.from_numpy(legal)).detach()
+        for _ in range(2):
+            np.testing.assert_allclose(inference(batch.numpy(), legal), expected, atol=1e-4)
