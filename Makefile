@@ -17,7 +17,7 @@ check: setup
 	$(BIN)/lint-imports --no-cache
 
 benchmark: setup peers
-	$(BIN)/python -m benchmarks.throughput --float32
+	$(BIN)/python -m benchmarks.throughput
 
 setup: .venv/.installed
 peers: .venv-peers/.installed

@@ -15,6 +15,7 @@ import torch
 from ale_py.vector_env import AtariVectorEnv
 
 from distributed_rl.agent.learner import Learner
+from distributed_rl.agent.network import Weights
 from distributed_rl.agent.worker import Worker
 from distributed_rl.cli.flags import add_settings, given_settings
 from distributed_rl.config.loading import load
@@ -23,7 +24,8 @@ from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.replay.segments import Segments
 from distributed_rl.replay.shard import Shard
 
-ENVS = 16
+ENVS = 32  # as in a run's workers
+EMULATORS = 16  # more would only crowd the caches
 CPU = torch.device("cpu")
 
 
@@ -37,10 +39,10 @@ def rate(work: Callable[[], int], seconds: float) -> float:
 
 
 def player(
-    config: Config, spec: Spec, epsilon: float, packed: bool = False
+    config: Config, spec: Spec, epsilon: float, packed: bool = False, weights: Weights | None = None
 ) -> Callable[[], Segments]:
-    """A function that plays one round of a worker with an untrained network."""
-    envs, weights = config.workers.envs or ENVS, Learner(config, spec, CPU).weights()
+    """A function that plays one round of a worker with these weights, or untrained ones."""
+    envs, weights = config.workers.envs or ENVS, weights or Learner(config, spec, CPU).weights()
     games = config.games[:1] * envs
     worker = Worker(config, spec, games, np.random.SeedSequence(0), CPU, packed=packed)
     return lambda: worker.collect(np.full(envs, epsilon), 2**62, 0, weights)[1]
@@ -50,11 +52,11 @@ def emulator(config: Config, spec: Spec) -> Callable[[], int]:
     """The library's own vector environment on one thread, with random moves."""
     game = config.games[0]
     if spec.atari:
-        envs = AtariVectorEnv(game, ENVS, num_threads=1, repeat_action_probability=0.25)
+        envs = AtariVectorEnv(game, EMULATORS, num_threads=1, repeat_action_probability=0.25)
     else:
-        envs = gymnasium.make_vec(game, ENVS, "sync")
+        envs = gymnasium.make_vec(game, EMULATORS, "sync")
     envs.reset(seed=0)
-    moves = np.random.default_rng(0).integers(envs.single_action_space.n, size=(64, ENVS))
+    moves = np.random.default_rng(0).integers(envs.single_action_space.n, size=(64, EMULATORS))
     return lambda: sum(len(envs.step(row)[0]) for row in moves)
 
 

@@ -25,7 +25,7 @@ from distributed_rl.training.learners import MAX_PREFETCHED_UPDATES
 from distributed_rl.training.run import train
 
 TARGET_FRAMES_PER_SECOND = 1e6
-APEX_ENVS = 16  # what a CPU worker gets unless told otherwise
+APEX_ENVS = 32  # what a CPU worker gets unless told otherwise
 
 
 class Idle(gymnasium.Env):

@@ -80,8 +80,8 @@ def main() -> None:
         task = ray.remote(num_cpus=1)(emulator_steps)
         parts = ray.get([task.remote(names[core::cores] or names) for core in range(cores)])
         alone = sum(steps / seconds for steps, seconds in parts)
-        # Each process imports torch once, which is no part of the rate.
-        warm_up = {"games": names[0], "episodes": cores, "env": {"max_frames": 4}}
+        # Each process imports torch and loads the compiled loops once. That is not timed.
+        warm_up = {"games": names[0], "episodes": 4 * cores, "env": {"max_frames": 4}}
         evaluate(arguments.checkpoint, **warm_up, **settings)
         timed = {"episodes": arguments.episodes, "env": {"max_frames": arguments.max_frames}}
         result = evaluate(arguments.checkpoint, games=names, **timed, **settings)

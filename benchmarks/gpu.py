@@ -33,7 +33,7 @@ def captured_path() -> dict[str, Any]:
 
 
 def throughput(*arguments: str) -> Any:
-    return result(ours("benchmarks.throughput", "--json", *arguments))
+    return result(ours("benchmarks.throughput", "--json", "--games=pong", *arguments))
 
 
 def learn(*arguments: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Steps a second at equal work: us, the peers, and the ceilings, in turn on this machine.
 
-python -m benchmarks.throughput [--game=pong] [--batch_size=256] [--samples_per_step=8]
+python -m benchmarks.throughput [--games=pong,qbert] [--batch_size=256] [--samples_per_step=8]
 
 Everyone runs textbook DQN (our `classic`) with the same network, in steady state. A peer runs with
 our channels-last bfloat16 network and `torch.compile`; with --float32, also in its own float32.
@@ -8,6 +8,7 @@ our channels-last bfloat16 network and `torch.compile`; with --float32, also in 
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,10 @@ from benchmarks.processes import CORES, hardware, ours, peer, result
 from distributed_rl.runs.folder import RunFolder
 
 PEERS = {"torchrl": "torchrl_dqn.py", "sb3": "sb3_dqn.py", "rllib": "rllib_dqn.py"}
+GAMES = (
+    *("boxing", "breakout", "crazy_climber", "demon_attack", "kung_fu_master", "ms_pacman"),
+    *("pong", "qbert", "battle_zone"),
+)
 FLOAT32 = json.dumps({"bfloat16": False})
 WARM_UP_ROWS, WARM_UP_SECONDS = 3, 1
 # As in peers/workload.py.
@@ -33,7 +38,7 @@ def time_us(settings: list[str], batch_size: int, seconds: float) -> dict[str, A
     """Runs `drl train`, and reads its metrics over the last `seconds`."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         folder = RunFolder(scratch)
-        run = (*settings, *EQUAL_WORK, "--log_period_seconds=0.05", f"--run_dir={scratch}")
+        run = (*settings, "--log_period_seconds=0.05", f"--run_dir={scratch}")
         command = [sys.executable, "-m", "distributed_rl", "train", *run]
         with subprocess.Popen(command, stdout=log, stderr=log) as process:
             while sum(row["updates"] > 0 for row in folder.rows()) < WARM_UP_ROWS:
@@ -72,26 +77,47 @@ def time_ceilings(settings: list[str], seconds: float) -> dict[str, float]:
     }
 
 
-def report(flags: argparse.Namespace, runs: list[dict], ceilings: dict[str, float]) -> None:
-    print(f"{flags.game}, batch {flags.batch_size}, on {hardware()}")
-    print(f"{'':28}{'steps/s':>9}{'updates/s':>11}{'samples/step':>14}{'we are':>8}")
+def measure(game: str, flags: argparse.Namespace, extra: list[str]) -> dict[str, Any]:
+    settings = [flags.preset, *EQUAL_WORK, f"--games={game}"]
+    settings += [f"--learner.batch_size={flags.batch_size}"]
+    settings += [f"--replay.samples_per_step={flags.samples_per_step}", *extra]
+    runs = [time_us(settings, flags.batch_size, flags.seconds)]
+    work = [f"--{k}={vars(flags)[k]}" for k in ("batch_size", "samples_per_step", "seconds")]
+    work += [f"--game={game}", f"--device={'cuda' if torch.cuda.is_available() else 'cpu'}"]
+    for name in flags.peers:
+        runs.append(result(peer(PEERS[name], *work)))
+        if flags.float32:
+            plain = result(peer(PEERS[name], *work, f"--tune={FLOAT32}"))
+            runs.append(plain | {"name": f"{plain['name']}, float32"})
+    ours, *peers = (run["steps_per_second"] for run in runs)
+    return {
+        "runs": runs,
+        "ratio": ours / max(peers) if peers else None,
+        "ceilings": {} if flags.no_ceilings else time_ceilings(settings, flags.seconds / 4),
+    }
+
+
+def report(game: str, flags: argparse.Namespace, measured: dict[str, Any]) -> None:
+    runs = measured["runs"]
+    print(f"\n{game:28}{'steps/s':>9}{'updates/s':>11}{'samples/step':>14}{'we are':>8}")
     for run in runs:
         speed, ratio = run["steps_per_second"], run["samples_per_step"]
         unequal = "" if abs(ratio / flags.samples_per_step - 1) <= 0.05 else "  (unequal work)"
         print(
             f"{run['name']:28}{speed:9,.0f}{run['updates_per_second']:11,.1f}{ratio:14.2f}"
-            f"{runs[0]['steps_per_second'] / speed:7.2f}×{unequal}"
+            f"{runs[0]['steps_per_second'] / speed:7.2f}×{unequal}",
+            flush=True,
         )
-    for name, value in ceilings.items():
+    for name, value in measured["ceilings"].items():
         print(f"{name:30}{value:7,.0f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--game", default="pong")
+    parser.add_argument("--games", default=",".join(GAMES), help="A comma list.")
     parser.add_argument("--batch_size", type=int, default=256)
     parser.add_argument("--samples_per_step", type=float, default=8)
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--no_ceilings", action="store_true")
@@ -99,23 +125,18 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     flags, extra = parser.parse_known_args()  # the rest are settings for our run
 
-    settings = [flags.preset, f"--games={flags.game}", f"--learner.batch_size={flags.batch_size}"]
-    settings += [f"--replay.samples_per_step={flags.samples_per_step}", *extra]
-    runs = [time_us(settings, flags.batch_size, flags.seconds)]
-    work = [
-        f"--{k}={vars(flags)[k]}" for k in ("game", "batch_size", "samples_per_step", "seconds")
-    ]
-    work.append(f"--device={'cuda' if torch.cuda.is_available() else 'cpu'}")
-    for name in flags.peers:
-        runs.append(result(peer(PEERS[name], *work)))
-        if flags.float32:
-            plain = result(peer(PEERS[name], *work, f"--tune={FLOAT32}"))
-            runs.append(plain | {"name": f"{plain['name']}, float32"})
-    ceilings = {} if flags.no_ceilings else time_ceilings(settings, flags.seconds / 4)
+    if not flags.json:
+        print(f"Batch {flags.batch_size}, on {hardware()}")
+    games = {}
+    for game in flags.games.split(","):
+        games[game] = measure(game, flags, extra)
+        if not flags.json:
+            report(game, flags, games[game])
+    median = statistics.median(each["ratio"] for each in games.values()) if flags.peers else None
     if flags.json:
-        print(json.dumps({"hardware": hardware(), "runs": runs, "ceilings": ceilings}))
-    else:
-        report(flags, runs, ceilings)
+        print(json.dumps({"hardware": hardware(), "games": games, "median_ratio": median}))
+    elif median:
+        print(f"\nThe median over the games: {median:.2f}× the fastest peer")
 
 
 if __name__ == "__main__":
