@@ -9,6 +9,7 @@ import argparse
 import os
 import statistics
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from distributed_rl.runs import checkpoint
 
 ENVS = 4
 STEPS = 6000
-TURNS, TURN_SECONDS = 5, 0.25
+TURNS, TURN_SECONDS = 7, 0.15
 
 
 def compare(config: Config, noise: bool) -> list[float]:
@@ -43,11 +44,12 @@ def compare(config: Config, noise: bool) -> list[float]:
         shard.add(segments)
 
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    dense, patches = (Learner(config, spec, CPU, shard) for _ in range(2))
-    dense.online.prepare = lambda observation: observation
-    times: dict[Learner, list[float]] = {dense: [], patches: []}
+    learner = Learner(config, spec, CPU, shard)
+    learner.train(2)
+    times: dict[Callable, list[float]] = {lambda pixels: pixels: [], learner.online.prepare: []}
     for _ in range(TURNS):
-        for learner, milliseconds in times.items():
+        for prepare, milliseconds in times.items():
+            learner.online.prepare = prepare
             began, updates = time.perf_counter(), learner.updates
             while (elapsed := time.perf_counter() - began) < TURN_SECONDS:
                 learner.train(1)

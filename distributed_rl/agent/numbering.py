@@ -14,24 +14,64 @@ EMPTY = -1
 """A free slot of a table, or a cell outside the image."""
 MIXER = uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 GRACE_IMAGES = 2  # the first images are new throughout, however much later ones repeat them
+MIN_SLICE_IMAGES = 32  # fewer repeat too little of each other
+MAX_THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+Offsets = tuple[uint32, ...]
 
 
-@compiled
 def number_windows(
-    images: np.ndarray, corners: np.ndarray, offsets: tuple[uint32, ...], most_each: float
+    images: np.ndarray, corners: np.ndarray, offsets: Offsets, most_each: float, threads: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives equal windows one number, counting up from 0.
 
-    `images` is [batch, channels, cells]. A window is the cells at a corner plus each offset,
-    in every channel. Returns the numbers, [batch, corners], and the distinct windows,
+    `images` is [batch, channels, cells]. A window is the cells at a corner plus each offset, in
+    every channel. Returns the numbers, [batch, corners], and the distinct windows,
     [distinct, channels, offsets]. Once there are more than `most_each` of them for each image seen
     so far, it gives up and returns none.
+
+    Each thread takes a slice of the batch, and slices share no numbers.
+    """
+    numbers = np.empty((len(images), len(corners)), np.int32)
+    slices = min(threads, len(images) // MIN_SLICE_IMAGES, MAX_THREADS)
+    if slices < 2:
+        return numbers, _number(images, corners, offsets, most_each, numbers)
+    numba.set_num_threads(slices)
+    edges = np.arange(slices + 1) * len(images) // slices
+    windows = _number_slices(images, corners, offsets, most_each, numbers, edges)
+    counts = [len(part) for part in windows]
+    if not all(counts):
+        return numbers, windows[0][:0]
+    for part in range(1, slices):
+        numbers[edges[part] : edges[part + 1]] += sum(counts[:part])
+    return numbers, np.concatenate(windows)
+
+
+@numba.njit(nogil=True, cache=True, parallel=True)
+def _number_slices(
+    images: np.ndarray,
+    corners: np.ndarray,
+    offsets: Offsets,
+    most_each: float,
+    numbers: np.ndarray,
+    edges: np.ndarray,
+) -> list[np.ndarray]:
+    windows = [np.empty((0, 0, 0), images.dtype)] * (len(edges) - 1)
+    for part in numba.prange(len(windows)):
+        start, end = edges[part], edges[part + 1]
+        windows[part] = _number(images[start:end], corners, offsets, most_each, numbers[start:end])
+    return windows
+
+
+@compiled
+def _number(
+    images: np.ndarray, corners: np.ndarray, offsets: Offsets, most_each: float, numbers: np.ndarray
+) -> np.ndarray:
+    """Fills in `numbers`, and returns the distinct windows.
 
     A hash only says where to look. Two windows share a number only after all their cells have been
     compared, so one is never taken for another.
     """
     batch, channels, cells = images.shape
-    numbers = np.empty((batch, len(corners)), np.int32)
     most = int(min(numbers.size, most_each * batch + len(corners)))
     windows = np.empty((most + 1, channels, len(offsets)), images.dtype)
     table = np.full(2 ** int(np.log2(most) + 1.5), EMPTY, np.int32)  # never over 71% full
@@ -68,8 +108,8 @@ def number_windows(
                 count = uint32(count + 1)
             numbers[image, place] = table[slot]
         if count > most_each * min(batch, image + 1 + GRACE_IMAGES):
-            return numbers, windows[:0]
-    return numbers, windows[:count]
+            return windows[:0]
+    return windows[:count]
 
 
 @compiled

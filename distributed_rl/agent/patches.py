@@ -26,7 +26,7 @@ from distributed_rl.agent import numbering
 from distributed_rl.agent.derived import kept_while_frozen
 from distributed_rl.agent.linear import linear
 
-MAX_DISTINCT_BLOCKS = 0.5  # as a share; in Atari games it is under 0.3, and in noise 1
+MAX_DISTINCT_BLOCKS = 0.25  # as a share of a batch's 4×4 blocks; with more, dense layers are faster
 Pair = tuple[int, int]
 
 
@@ -136,7 +136,11 @@ def _number(images: np.ndarray, size: Pair, stride: Pair, max_share: float = 1) 
     batch, channels, height, width = images.shape
     corners, offsets = _places(height, width, size, stride)
     numbers, windows = numbering.number_windows(
-        images.reshape(batch, channels, -1), corners.ravel(), offsets, max_share * corners.size
+        images.reshape(batch, channels, -1),
+        corners.ravel(),
+        offsets,
+        most_each=max_share * corners.size,
+        threads=torch.get_num_threads(),
     )
     return Grid(
         numbers.reshape(batch, *corners.shape), windows.reshape(-1, channels * len(offsets))

@@ -11,7 +11,7 @@ from distributed_rl.agent.derived import kept_while_frozen
 from distributed_rl.agent.patches import Maps, Patches
 from distributed_rl.envs.spec import Spec
 
-MAX_DISTINCT_SHARE = 1.3  # see `Patches.max_share`; measured, like IMPALA's
+MAX_DISTINCT_SHARE = 1.0  # see `Patches.max_share`: about here, dense layers are as fast
 
 
 def active_dtype(pixels: Tensor) -> torch.dtype:

@@ -83,6 +83,9 @@ def test_outputs_and_every_gradient_equal_the_dense_layers(trunk, seed, monkeypa
     share = rng.choice([0.02, 0.2, np.inf, np.inf])
     monkeypatch.setattr(trunks if trunk == "cnn" else impala, "MAX_DISTINCT_SHARE", share)
 
+    monkeypatch.setattr(numbering, "MIN_SLICE_IMAGES", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)
+
     found = layers.find_patches(batch, torch.float32)
     assert isinstance(found, Patches)
     for ours, dense in zip(results(layers, found), results(layers, batch), strict=True):
@@ -107,7 +110,8 @@ def test_windows_with_one_hash_are_still_told_apart(monkeypatch):
     monkeypatch.setattr(numbering, "MIXER", np.uint64(0))  # read by the uncompiled function alone
     cells = np.array([[[5, 6, 5, 6, 7, 5]]], np.int32)
     corners, offsets = np.arange(5, dtype=np.uint32), (np.uint32(0), np.uint32(1))
-    numbers, _ = numbering.number_windows.py_func(cells, corners, offsets, np.inf)
+    numbers = np.empty((1, 5), np.int32)
+    numbering._number.py_func(cells, corners, offsets, np.inf, numbers)
     assert numbers.tolist() == [[0, 1, 0, 2, 3]]
 
 
