@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from distributed_rl.config.fields import Count, Fraction, Positive, Section
+from distributed_rl.config.fields import Count, Fraction, Incidental, Positive, Section
 
 
 class NetworkConfig(Section):
@@ -122,13 +122,13 @@ class LearnerConfig(Section):
     """Clip the gradient to this norm."""
     target_period_updates: Count = 250
     """Updates between copies of the online network to the target network."""
-    count: Count = Field(1, le=64)
+    count: Incidental[Count] = Field(1, le=64)
     """Data-parallel learners, each with its own shards and its part of the batch."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Incidental[Literal["auto", "cpu", "cuda"]] = "auto"
     """Where to learn. auto: on a GPU if there is one."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Incidental[Literal["auto", "float32", "bfloat16"]] = "auto"
     """Arithmetic of the large layers. auto: bfloat16 where the hardware has it."""
-    cuda_graph: bool = True
+    cuda_graph: Incidental[bool] = True
     """On a GPU, capture the whole update as one CUDA graph."""
 
     @model_validator(mode="after")

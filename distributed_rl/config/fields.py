@@ -1,6 +1,7 @@
 """The building blocks of settings. Values may arrive as text, and their type decides the parse."""
 
-from typing import Annotated, Any, get_args
+import enum
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -39,6 +40,18 @@ Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Games = Annotated[list[str], CommaList, AfterValidator(_canonical_games)]
+
+
+class Role(enum.Enum):
+    """A tag on a setting, or a section. Those with no tag define an experiment."""
+
+    INCIDENTAL = "how long and where a run goes, not what it learns: a resume may change it"
+    REPLICATE = "which of an experiment's runs this is"
+
+
+_Type = TypeVar("_Type")
+Incidental = Annotated[_Type, Role.INCIDENTAL]
+Replicate = Annotated[_Type, Role.REPLICATE]
 
 
 class Section(BaseModel):

@@ -3,6 +3,7 @@
 Everything is first flattened to dotted keys, so that stacking is a dictionary update.
 """
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ import pydantic
 import yaml
 from pydantic.fields import FieldInfo
 
-from distributed_rl.config.fields import Section
+from distributed_rl.config.fields import Role, Section
 from distributed_rl.errors import InputError, unknown
 
 MAX_FILE_BYTES = 1_000_000
@@ -89,6 +90,14 @@ def fields(model: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
         else:
             found[prefix + name] = field
     return found
+
+
+@functools.cache
+def tagged(model: type[Section], *roles: Role) -> frozenset[str]:
+    """The dotted keys of the settings that have one of these roles, or whose section has."""
+    every = model.model_fields | fields(model)
+    marked = {key for key, field in every.items() if any(role in field.metadata for role in roles)}
+    return frozenset(key for key in fields(model) if {key, key.partition(".")[0]} & marked)
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

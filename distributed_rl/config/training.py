@@ -8,7 +8,16 @@ from pydantic import Field, model_validator
 from distributed_rl.config.agent import LearnerConfig, NetworkConfig, check_agent
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.config.evaluation import PeriodicEvalConfig
-from distributed_rl.config.fields import Count, Fraction, Games, Positive, Section, Whole
+from distributed_rl.config.fields import (
+    Count,
+    Fraction,
+    Games,
+    Incidental,
+    Positive,
+    Replicate,
+    Section,
+    Whole,
+)
 from distributed_rl.config.tracking import WandbConfig
 
 MAX_WORKERS = 4096
@@ -30,11 +39,11 @@ class ExplorationConfig(Section):
 
 
 class WorkersConfig(Section):
-    count: Count | None = Field(None, le=MAX_WORKERS)
+    count: Incidental[Count | None] = Field(None, le=MAX_WORKERS)
     """Ray actors that play. Unset: sized to the machine or cluster, and growing with it."""
-    envs: Count | None = Field(None, le=1024)
+    envs: Incidental[Count | None] = Field(None, le=1024)
     """Environments in each worker. Unset: sized to the worker."""
-    threads: Count | None = Field(None, le=256)
+    threads: Incidental[Count | None] = Field(None, le=256)
     """Cores for each worker. Unset: 4 beside a GPU, else 1."""
     weights_period_updates: Count = 16
     """Fewest updates between two versions of the workers' weights."""
@@ -53,9 +62,9 @@ class ReplayConfig(Section):
     """How far importance weights undo prioritized sampling."""
     first_priority: Literal["worker", "max"] = "worker"
     """A new step's priority: its TD error as the worker saw it, or the largest so far."""
-    placement: Literal["auto", "learner", "actors"] = "auto"
+    placement: Incidental[Literal["auto", "learner", "actors"]] = "auto"
     """On the learner's device, or compressed in Ray actors. auto: the learner's, if it fits."""
-    shards: Count | None = Field(None, le=256)
+    shards: Incidental[Count | None] = Field(None, le=256)
     """Shard actors. Unset: sized to the cluster. With placement=learner each learner has one."""
     segment_steps: Count | None = Field(None, le=1024)
     """Steps of one environment stored together. Unset: 32, or more for long stacks and returns."""
@@ -64,6 +73,8 @@ class ReplayConfig(Section):
 class CheckpointConfig(Section):
     period_minutes: Positive = 5.0
     """Minutes between checkpoints."""
+    period_steps: Count | None = None
+    """Also keep the weights at every multiple of this many steps, for `drl eval --all`."""
     keep: Annotated[Count, Field(ge=2)] = 3
     """Checkpoints kept, so that a damaged one has a predecessor."""
     save_replay: bool = True
@@ -82,27 +93,27 @@ class ClusterConfig(Section):
 
 
 class Config(Section):
-    games: Games = Field(["pong"], min_length=1, max_length=256)
+    games: Replicate[Games] = Field(["pong"], min_length=1, max_length=256)
     """Atari games or Gymnasium ids (module:Id for your own) to train on, as a comma list."""
-    held_out: Games = Field([], max_length=256)
+    held_out: Replicate[Games] = Field([], max_length=256)
     """Games that must never be trained on."""
-    seed: Whole = 0
+    seed: Replicate[Whole] = 0
     """Seeds the network, environments, exploration and sampling."""
-    run_dir: str | None = None
+    run_dir: Incidental[str | None] = None
     """The run folder; one that holds a run is resumed. Unset: a new folder under runs/."""
     init_from: str | None = None
     """A checkpoint, run folder or W&B artifact (entity/project/name:alias) to start from."""
-    total_steps: Count = 50_000_000
+    total_steps: Incidental[Count] = 50_000_000
     """Stop after this many steps, over all invocations."""
-    max_minutes: Positive | None = None
+    max_minutes: Incidental[Positive | None] = None
     """Stop after this many minutes of this invocation."""
-    stop_at_return: float | None = None
+    stop_at_return: Incidental[float | None] = None
     """Stop once the mean score of the last 50 episodes reaches this."""
-    address: str | None = None
+    address: Incidental[str | None] = None
     """A Ray cluster to join, as host:port or auto. Unset: RAY_ADDRESS, or a private local Ray."""
-    mirror: str | None = None
+    mirror: Incidental[str | None] = None
     """An fsspec URL, such as s3://bucket/run, to copy the run folder to and resume it from."""
-    log_period_seconds: Positive = 5.0
+    log_period_seconds: Incidental[Positive] = 5.0
     """Seconds between rows of metrics."""
 
     env: EnvConfig = EnvConfig()
@@ -111,10 +122,10 @@ class Config(Section):
     exploration: ExplorationConfig = ExplorationConfig()
     workers: WorkersConfig = WorkersConfig()
     replay: ReplayConfig = ReplayConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    cluster: ClusterConfig = ClusterConfig()
-    eval: PeriodicEvalConfig = PeriodicEvalConfig()
-    wandb: WandbConfig = WandbConfig()
+    checkpoint: Incidental[CheckpointConfig] = CheckpointConfig()
+    cluster: Incidental[ClusterConfig] = ClusterConfig()
+    eval: Incidental[PeriodicEvalConfig] = PeriodicEvalConfig()
+    wandb: Incidental[WandbConfig] = WandbConfig()
 
     @property
     def segment_steps(self) -> int:

@@ -17,13 +17,14 @@ import gymnasium
 
 from distributed_rl import games, ray_session
 from distributed_rl.config import loading
+from distributed_rl.config.fields import Role
 from distributed_rl.config.sweep import SweepConfig, grid
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import RunFolder
-from distributed_rl.runs.settings import MAY_CHANGE, resolve
+from distributed_rl.runs.settings import resolve
 from distributed_rl.training import layout, nodes
 from distributed_rl.training.metrics import has_reached
 from distributed_rl.training.run import signals
@@ -152,9 +153,10 @@ def _check_importable(game: str) -> None:
 
 def _default_folder(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> str:
     """The same for the same experiment, also with more games, seeds or steps."""
-    free = MAY_CHANGE | {"games", "seed"}
+    # A run's name does not show `held_out`, so two such sweeps cannot share a folder.
+    free = loading.tagged(Config, *Role) - {"held_out"}
     flat = loading.flatten(settings)
-    fixed = [f"{k}={flat[k]}" for k in sorted(flat) if not {k, k.partition(".")[0]} & free]
+    fixed = [f"{k}={flat[k]}" for k in sorted(flat) if k not in free]
     digest = hashlib.sha256(repr([*map(str, sources), *fixed]).encode()).hexdigest()
     return f"runs/sweep-{digest[:8]}"
 

@@ -1,21 +1,18 @@
 """A training run's settings: what the user gave, on top of what its folder already holds."""
 
+import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from distributed_rl.config import loading
+from distributed_rl.config.fields import Role
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
-from distributed_rl.runs import mirror
+from distributed_rl.runs import checkpoint, mirror
 from distributed_rl.runs.folder import RunFolder
 
-# Settings, or sections of them, that say how long and where a run goes, not what it learns.
-MAY_CHANGE = {
-    *("total_steps", "max_minutes", "stop_at_return", "log_period_seconds"),
-    *("run_dir", "address", "mirror", "checkpoint", "cluster", "eval", "wandb"),
-    *("workers.count", "workers.envs", "workers.threads", "replay.shards", "replay.placement"),
-    *("learner.count", "learner.device", "learner.precision", "learner.cuda_graph"),
-}
+MAY_CHANGE = loading.tagged(Config, Role.INCIDENTAL)
 
 
 def resolve(sources: Sequence[loading.Source]) -> Config:
@@ -26,20 +23,30 @@ def resolve(sources: Sequence[loading.Source]) -> Config:
         return loading.build(Config, given)
 
     config = loading.build(Config, stored | given)
-    before, after = (
-        loading.flatten(c.model_dump()) for c in (loading.build(Config, stored), config)
-    )
+    check_resumable(place, loading.build(Config, stored), config)
+    return config
+
+
+def check_resumable(place: str | Path, trained: Config, wanted: Config) -> None:
+    before, after = loading.flatten(trained.model_dump()), loading.flatten(wanted.model_dump())
     changes = [
         f"{key} ({before[key]} → {after[key]})"
         for key in before
-        if before[key] != after[key] and not {key, key.partition(".")[0]} & MAY_CHANGE
+        if before[key] != after[key] and key not in MAY_CHANGE
     ]
     if changes:
         raise InputError(
             f"{place} holds a run, and resuming it cannot change {', '.join(changes)}; "
             "start a new run elsewhere"
         )
-    return config
+
+
+def of_checkpoint(run: Path) -> dict[str, Any]:
+    """The settings that a run's weights were trained with. Empty if no checkpoint can say."""
+    for path in reversed(checkpoint.all_in(run)):
+        with contextlib.suppress(checkpoint.DamagedError, KeyError, AttributeError):
+            return loading.flatten(checkpoint.read_record(path / checkpoint.RECORD_FILE)["config"])
+    return {}
 
 
 def _stored(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -50,5 +57,7 @@ def _stored(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if places.run_dir and "://" in places.run_dir:
         raise InputError("run_dir is a local folder; give the URL as --mirror")
     if places.run_dir and (folder := RunFolder(places.run_dir)).holds_run():
-        return str(folder.path), loading.stack(Config, [folder.config_file])
+        # What a damaged config.yaml lacks must not fall back to the defaults.
+        stored = loading.stack(Config, [of_checkpoint(folder.path), folder.config_file])
+        return str(folder.path), stored
     return (places.mirror, mirror.stored_settings(places.mirror)) if places.mirror else ("", {})

@@ -10,6 +10,7 @@ from distributed_rl.errors import InputError
 from distributed_rl.runs import artifacts, checkpoint, files
 from distributed_rl.runs.checkpoint import Checkpoint, Counters
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.settings import check_resumable
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Start:
 def start(config: Config, spec: Spec, folder: RunFolder) -> Start:
     """The caller holds the folder's lock."""
     if saved := latest_whole_checkpoint(folder):
+        check_resumable(folder.path, saved.config, config)
         _check_fits(saved, config, spec, "the run's checkpoint")
         return Start(config, folder, saved.counters, saved.trained_on)
     if not config.init_from:
