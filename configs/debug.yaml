@@ -12,3 +12,5 @@ replay:
   capacity: 5000
   min_steps: 200
   samples_per_step: 1
+eval:
+  period_steps: null
