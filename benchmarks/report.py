@@ -1,11 +1,13 @@
-"""Times `drl report` on made-up run folders the size of Atari-57 with three seeds.
+"""Times `drl report` and `drl eval` on made-up runs: Atari-57, three experiments, three seeds.
 
     python benchmarks/report.py [--rows=10000] [--keep=FOLDER]
 
-10,000 rows is 200M frames at 1,000 steps/s and a row every 5 s.
+10,000 rows is 200M frames at 1,000 steps/s and a row every 5 s. Each run has 50 evaluations of 10
+episodes on record, and 30 episodes of its last checkpoint, so `drl eval` has none to play.
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
@@ -16,8 +18,14 @@ from pathlib import Path
 import numpy as np
 
 from distributed_rl import games
+from distributed_rl.config.evaluation import EPSILON, ProtocolChanges
+from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
-from distributed_rl.runs import files
+from distributed_rl.envs.spec import describe
+from distributed_rl.evaluation.play import Rules
+from distributed_rl.results.records import Record, Records, Series, freeze
+from distributed_rl.runs import checkpoint
+from distributed_rl.runs.checkpoint import Checkpoint, Counters
 from distributed_rl.runs.folder import RunFolder
 
 STEPS = 50_000_000
@@ -30,31 +38,39 @@ OTHER_METRICS = (
 )
 
 
-def make_run(path: Path, game: str, seed: int, rows: int) -> None:
-    rng = np.random.default_rng([seed, *game.encode()])
+def make_run(path: Path, game: str, n_step: int, seed: int, rows: int) -> None:
+    rng = np.random.default_rng([seed, n_step, *game.encode()])
     folder, (random, human) = RunFolder(path), games.references()[game]
-    folder.write_config(Config(games=[game], seed=seed))
+    config = load(Config, [{"games": game, "seed": seed, "learner.n_step": n_step}])
+    folder.write_config(config)
+    level = np.random.default_rng(list(game.encode())).lognormal() * rng.lognormal(0, 0.2)
+
+    def scores(steps: np.ndarray) -> list[float]:
+        skill = level * n_step**0.2 * (1 - np.exp(-4 * steps / STEPS))
+        return (random + (human - random) * skill * rng.normal(1, 0.2, len(steps))).round().tolist()
+
     steps = np.linspace(0, STEPS, rows + 1)[1:].astype(int)
-    skill = rng.uniform(0.7, 1.3) * (1 - np.exp(-4 * steps / STEPS)) + rng.normal(0, 0.1, rows)
-    returns = (random + (human - random) * skill).round(3).tolist()
+    speed = rng.normal(1000, 30)
     rest = {key: round(rng.random(), 7) for key in OTHER_METRICS}
     rest |= {f"restarts/{kind}": 0 for kind in ("worker", "shard", "learner")}
     tail = json.dumps(rest)[1:]
     with folder.metrics_file.open("w") as file:
-        for number, (step, score) in enumerate(zip(steps.tolist(), returns, strict=True), 1):
+        for number, (step, score) in enumerate(zip(steps.tolist(), scores(steps), strict=True), 1):
             row = {"global_step": step, "frames": 4 * step, "updates": step // 32}
-            row |= {"episodes": 5 * number, "wall_time": step / 1000, f"returns/{game}": score}
+            row |= {"episodes": 5 * number, "wall_time": step / speed, f"returns/{game}": score}
             row |= {"charts/episodic_return": score, "charts/recent_return": score}
-            if number % max(1, rows // 50) == 0:
-                row |= {"eval/step": step, f"eval/returns/{game}": score}
             file.write(f"{json.dumps(row)[:-1]}, {tail}\n")
-    scores = {"held_out": False, "returns": returns[-30:], "random": {"mean": random}}
-    document = {
-        "checkpoints": [{"path": str(path), "step": STEPS}],
-        "protocol": Config().env.model_dump() | {"epsilon": 0.001},
-        "games": {game: scores},
-    }
-    files.write_text(path / "eval" / "final.json", json.dumps(document))
+
+    spec, last = describe([game], config.env), checkpoint.path_for(path, STEPS)
+    checkpoint.write(last, Checkpoint(config, spec, Counters(STEPS), [game], {}, None))
+    protocol = freeze(Rules(ProtocolChanges().applied_to(config.env), spec, EPSILON).describe())
+    final = Series(STEPS, checkpoint.weights_hash(last), game, False, protocol, 0)
+    earlier = [final._replace(step=step) for step in range(STEPS // 50, STEPS, STEPS // 50)]
+    records = Records(path)
+    for series in *earlier, final, final.at_random():
+        count = 10 if series in earlier else 30
+        for number, score in enumerate(scores(np.full(count, series.step))):
+            records.add(series, number, Record(score, 1000, False, count))
 
 
 def main() -> None:
@@ -64,19 +80,17 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root = arguments.keep or Path(scratch)
-        for game in games.references():
-            for seed in range(3):
-                if not (path := root / f"{game},seed={seed}").exists():
-                    make_run(path, game, seed, arguments.rows)
-        page, began = root / "report.html", time.perf_counter()
-        command = [sys.executable, "-m", "distributed_rl", "report", root, f"--out={page}"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        seconds = time.perf_counter() - began
+        for game, n_step, seed in itertools.product(games.references(), (1, 3, 5), range(3)):
+            if not (path := root / f"{game},learner.n_step={n_step},seed={seed}").exists():
+                make_run(path, game, n_step, seed, arguments.rows)
         histories = [file.stat().st_size for file in root.glob("*/metrics.jsonl")]
-        print(
-            f"{len(histories)} runs, {sum(histories) / 1e9:.2f} GB of rows: "
-            f"{seconds:.1f} s, {page.stat().st_size / 1e6:.1f} MB"
-        )
+        print(f"{len(histories)} runs, {sum(histories) / 1e9:.2f} GB of rows")
+        for name, flag in ("eval", "--wandb.mode=disabled"), ("report", f"--out={root}/paper"):
+            began = time.perf_counter()
+            command = [sys.executable, "-m", "distributed_rl", name, root, flag]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            print(f"drl {name}: {time.perf_counter() - began:.1f} s")
+        print(f"The page is {(root / 'paper' / 'report.html').stat().st_size / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":

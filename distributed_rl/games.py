@@ -70,6 +70,15 @@ def is_atari(game: str) -> bool:
     return _OPTION.split(game)[0] in _roms().values()
 
 
+def is_held_out(game: str, trained_on: Iterable[str]) -> bool:
+    """Whether it is none of these games. `my_envs:Maze-v0` and `Maze-v0` are one game."""
+
+    def identity(name: str) -> str:
+        return canonical(name) if is_atari(name) else name.rpartition(":")[2]
+
+    return identity(game) not in map(identity, trained_on)
+
+
 def expand(names: Iterable[str]) -> list[str]:
     """Names with ROMs spelt canonically, and with named sets and `mode=all` written out."""
     sets = dict(zip(SETS, [list(ATARI5), list(references()), playable()], strict=True))

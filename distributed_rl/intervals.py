@@ -1,4 +1,7 @@
-"""The confidence interval of a mean."""
+"""The confidence interval of a mean, and how a figure with its interval is written."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -6,11 +9,37 @@ from scipy.special import stdtrit
 CONFIDENCE = 0.95
 
 
+def student(degrees_of_freedom: float | np.ndarray) -> np.ndarray:
+    """Half the width of Student's interval, in standard errors."""
+    return stdtrit(degrees_of_freedom, (1 + CONFIDENCE) / 2)
+
+
 def interval(samples: np.ndarray) -> np.ndarray:
     """The mean over the first axis, and the ends of Student's interval: NaN for one sample."""
     count, mean = len(samples), samples.mean(axis=0)
     half = np.nan
     if count > 1:
-        quantile = stdtrit(count - 1, (1 + CONFIDENCE) / 2)
-        half = quantile * samples.std(axis=0, ddof=1) / np.sqrt(count)
+        half = student(count - 1) * samples.std(axis=0, ddof=1) / np.sqrt(count)
     return np.array([mean, mean - half, mean + half])
+
+
+class Estimate(NamedTuple):
+    """As text it is `12.3 [11.0, 13.6]`."""
+
+    value: float | None
+    interval: Sequence[float] | None = None
+    over_episodes: bool = False
+    """Marks with a † an interval that describes one checkpoint, and not the method."""
+    style: str | None = None
+    """A format for the numbers. Unset: one to three decimals, by the value's size."""
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return "–"
+        size = abs(self.value)
+        style = self.style or ("z,.1f" if size >= 10 else "z.2f" if size >= 1 else "z.3f")
+        if not self.interval:
+            return f"{self.value:{style}}"
+        low, high = self.interval
+        mark = "†" if self.over_episodes else ""
+        return f"{self.value:{style}} [{low:{style}}, {high:{style}}]{mark}"

@@ -20,7 +20,6 @@ COLUMNS = {
     "value_spread": "spread",
 }
 NOTABLE_CUT_OFF = 0.005
-WIDEST = 200  # a narrow terminal should wrap lines, not drop digits
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,19 +49,16 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print_table(document: dict[str, Any]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
+    from distributed_rl.tables import Table
 
     results = document["algorithms"]
     keys = [key for key in COLUMNS if any(each.get(key) is not None for each in results.values())]
-    headers = [Column(COLUMNS[key], justify="right") for key in keys]
-    table = Table("algorithm", *headers, box=None)
-    notes: list[str] = []
+    rows = [[label, *(_cell(result, key) for key in keys)] for label, result in results.items()]
+    Table("baselines", "", ["algorithm", *(COLUMNS[key] for key in keys)], rows).show()
     for label, result in results.items():
-        table.add_row(label, *(_cell(result, key) for key in keys))
-        notes += _notes(label, result)
-    Console(markup=False, emoji=False, width=WIDEST).print(table)
-    print(*notes, f"± is a 95% interval over seeds. Results: {document['run_dir']}", sep="\n")
+        for note in _notes(label, result):
+            print(note)
+    print(f"Brackets are 95% intervals over seeds. Results: {document['run_dir']}")
 
 
 def _notes(label: str, result: dict[str, Any]) -> Iterator[str]:
@@ -79,9 +75,8 @@ def _notes(label: str, result: dict[str, Any]) -> Iterator[str]:
 
 
 def _cell(result: dict[str, Any], key: str) -> str:
-    if result.get(key) is None:
-        return "diverged" if result["diverged_seeds"] and f"{key}_interval" in result else "–"
-    ends = result.get(f"{key}_interval")
-    return f"{result[key]:.5g}" + (
-        f" ± {float(f'{(ends[1] - ends[0]) / 2:.2g}'):g}" if ends else ""
-    )
+    from distributed_rl.intervals import Estimate
+
+    if result.get(key) is None and result["diverged_seeds"] and f"{key}_interval" in result:
+        return "diverged"
+    return str(Estimate(result.get(key), result.get(f"{key}_interval"), style=".5g"))

@@ -2,15 +2,10 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any
 
 from distributed_rl.cli.flags import add_settings, given_settings
-from distributed_rl.config.env import EnvConfig
 from distributed_rl.config.evaluation import EvalConfig
-
-WIDEST = 200  # a narrow terminal should wrap lines, not drop digits
-MEASURES = {"median": "median", "iqm": "IQM", "mean": "mean", "optimality_gap": "optimality gap"}
+from distributed_rl.config.loading import load
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "checkpoints",
         nargs="+",
         metavar="CHECKPOINT",
-        help="A checkpoint, a run folder or a W&B artifact. Several are seeds of one experiment.",
+        help="A checkpoint, a run folder, a folder of runs such as a sweep's, or a W&B artifact.",
     )
     parser.add_argument(
         "--all",
@@ -33,71 +28,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from distributed_rl.evaluation.run import evaluate
+    from distributed_rl.evaluation.run import as_document, compare_checkpoints
+    from distributed_rl.results import tables
 
-    document = evaluate(arguments.checkpoints, **given_settings(arguments, EvalConfig))
+    config = load(EvalConfig, [given_settings(arguments, EvalConfig)])
+    comparison = compare_checkpoints(arguments.checkpoints, config)
     if arguments.json:
-        print(json.dumps(document))
+        print(json.dumps(as_document(comparison)))
         return
-    runs = 1 if "history" in document else len(document["checkpoints"])
-    for result in document.get("history", [document]):
-        print(f"Step {result['step']:,}" + (f", {runs} runs" if runs > 1 else ""))
-        _print_games(result["games"])
-        _print_aggregates(result["aggregate"])
-    print(describe_protocol(document["protocol"]))
-    print(f"Brackets are 95% intervals over {'runs' if runs > 1 else 'episodes'}.")
-
-
-def _print_games(games: dict[str, Any]) -> None:
-    rows = [
-        [
-            game,
-            "held out" if each["held_out"] else "seen",
-            estimate(each["mean"], each["interval"]),
-            estimate(each["random"] and each["random"]["mean"]),
-            estimate(each["human_normalized"], style=".3f"),
-            f"{each['capped']}/{len(each['returns'])}",
-        ]
-        for game, each in games.items()
+    summaries = comparison["experiments"]
+    shown = [
+        tables.by_step(k, each["history"]) for k, each in summaries.items() if "history" in each
     ]
-    print_table(["game", "", "score", "random", "human-normalised", "capped"], rows)
-
-
-def _print_aggregates(groups: dict[str, Any]) -> None:
-    rows = [
-        [group.replace("_", " "), str(each["games"])]
-        + [estimate(**each[name], style=".3f") for name in MEASURES]
-        for group, each in groups.items()
-        if group != "all" or len(groups) > 2
-    ]
-    if groups and groups["all"]["games"] * groups["all"]["runs"] > 1:
-        print_table(["human-normalised", "games", *MEASURES.values()], rows)
-
-
-def estimate(value: float | None, interval: list[float] | None = None, style: str = ",.1f") -> str:
-    if value is None:
-        return "-"
-    return f"{value:{style}}" + (
-        f" [{interval[0]:{style}}, {interval[1]:{style}}]" if interval else ""
-    )
-
-
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    table = Table(headers[0], *(Column(name, justify="right") for name in headers[1:]), box=None)
-    for row in rows:
-        table.add_row(*row)
-    Console(markup=False, emoji=False, width=WIDEST).print(table, "")
-
-
-def describe_protocol(protocol: dict[str, Any]) -> str:
-    text = f"{protocol['episodes']} episodes a game, ε {protocol['epsilon']:g}, raw scores"
-    if "frame_skip" in protocol:
-        text += (
-            f"; {EnvConfig(**{key: protocol[key] for key in EnvConfig.model_fields}).describe()}"
-        )
-        if protocol["max_frames"] != (standard := EnvConfig().max_frames):
-            text += f". The human and random references had a cap of {standard:,} frames"
-    return f"{text}."
+    shown += [tables.overview(summaries), *tables.by_game(summaries), *tables.aggregates(summaries)]
+    for table in *shown, *tables.improvement(comparison["improvement"]):
+        table.show()
+    print(*tables.notes(summaries), sep="\n")

@@ -52,13 +52,16 @@ def progress(config: Config) -> Iterator[Callable[[Row], None]]:
         bar = Padding(ProgressBar(config.total_steps, row["global_step"]), 0)  # its own line
         live.update(Group(bar, table))
 
+    def of_training(show: Callable[[Row], None]) -> Callable[[Row], None]:
+        return lambda row: show(row) if "charts/SPS" in row else None
+
     if not sys.stderr.isatty():
-        yield print_line
+        yield of_training(print_line)
         return
     spinner = Spinner("dots", "starting")
     with Live(spinner, console=Console(stderr=True), redirect_stdout=False) as live:
         try:
-            yield draw
+            yield of_training(draw)
         finally:
             live.transient = not latest
 

@@ -38,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         for trial in result.trials:
             print(f"{trial.status:9} {trial.run_dir.name}  {trial.error or ''}".rstrip())
         if not arguments.dry_run:
-            print(f"To compare them: drl report {shlex.quote(str(result.run_dir))}")
+            folder = shlex.quote(str(result.run_dir))
+            print(f"To compare them: drl eval {folder} && drl report {folder}")
     if result.stopped_by:
         return 128 + signal.Signals[result.stopped_by]
     return int(any(trial.status == "failed" for trial in result.trials))

@@ -3,7 +3,6 @@
 import argparse
 import json
 
-from distributed_rl.cli.eval import describe_protocol, estimate, print_table
 from distributed_rl.cli.flags import add_settings, given_settings
 from distributed_rl.config.evaluation import TransferConfig
 
@@ -26,6 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from distributed_rl.cli.progress import progress
     from distributed_rl.jobs.transfer import transfer
+    from distributed_rl.results import tables
+    from distributed_rl.tables import Table
 
     settings = given_settings(arguments, TransferConfig)
     document = transfer(arguments.checkpoint, *arguments.sources, display=progress, **settings)
@@ -33,12 +34,12 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(document))
         return
     rows = [
-        [game, *(estimate(each[kind]["mean"], each[kind]["interval"]) for kind in COLUMNS)]
+        [game, *(tables.score(each[kind]) for kind in COLUMNS)]
         for game, each in document["games"].items()
     ]
-    print_table(["game", *(kind.replace("_", "-") for kind in COLUMNS)], rows)
-    print(describe_protocol(document["protocol"]))
-    seeds = document["seeds"]
-    over = f"{seeds} seeds, where there was training" if seeds > 1 else "the episodes of one seed"
-    print(f"{document['total_steps']:,} steps a run. Brackets are 95% intervals over {over}.")
+    Table("transfer", "", ["game", *(kind.replace("_", "-") for kind in COLUMNS)], rows).show()
+    protocol = document["protocol"]
+    print(tables.describe_protocol(protocol))
+    print(f"{document['total_steps']:,} steps a run, and {protocol['episodes']} episodes a score.")
+    print("Brackets are 95% intervals over seeds, or with a † over one agent's episodes.")
     print(f"Results: {document['run_dir']}")

@@ -52,7 +52,7 @@ class EvalConfig(PlayConfig):
     episodes: Count = Field(30, le=MAX_EPISODES)
     """Episodes of each game, for each checkpoint."""
     all_checkpoints: bool = False
-    """Evaluate every checkpoint of the run, not just its latest."""
+    """Evaluate every checkpoint of each run, not just its latest."""
     random: bool = True
     """Also score a random policy, on the same episodes."""
     batch_size: Count = Field(BATCH_SIZE, le=1024)
@@ -87,7 +87,7 @@ class WatchConfig(PlayConfig):
 
 class PeriodicEvalConfig(Section):
     period_steps: Count | None = 1_000_000
-    """Steps between evaluations during training. Unset: never."""
+    """Evaluate at every multiple of this many steps, and at the end. Unset: never."""
     episodes: Count = Field(10, le=1000)
     """Episodes of each game."""
     epsilon: Fraction = EPSILON
@@ -96,5 +96,5 @@ class PeriodicEvalConfig(Section):
     """Also score the held-out games. They never choose the best checkpoint."""
     tasks: Count = Field(1, le=256)
     """Low-priority processes that play, beside training."""
-    wait_seconds: float = Field(60.0, ge=0)
-    """How long the end of a run waits for an evaluation under way."""
+    wait_seconds: float | None = Field(None, ge=0)
+    """How long the end of a run waits for its evaluations. Unset: until they are done."""

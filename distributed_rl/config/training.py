@@ -19,6 +19,7 @@ from distributed_rl.config.fields import (
     Whole,
 )
 from distributed_rl.config.tracking import WandbConfig
+from distributed_rl.games import is_held_out
 
 MAX_WORKERS = 4096
 
@@ -138,7 +139,7 @@ class Config(Section):
         replay, learner, workers = self.replay, self.learner, self.workers
         from_workers = replay.first_priority == "worker" and replay.priority_exponent > 0
         check_agent(self.network, learner, from_workers, self.env.clip_rewards)
-        if both := [game for game in self.games if game in self.held_out]:
+        if both := [game for game in self.held_out if not is_held_out(game, self.games)]:
             raise ValueError(f"{', '.join(both)} cannot be in both games and held_out")
         for key, limit in ("replay.capacity", replay.capacity), ("total_steps", self.total_steps):
             if replay.min_steps > limit:

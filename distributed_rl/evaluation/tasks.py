@@ -1,11 +1,11 @@
-"""Spreads episodes over Ray tasks, and gathers their outcomes without blocking."""
+"""Spreads episodes over Ray tasks, and hands on their outcomes without blocking."""
 
-import collections
-import dataclasses
+import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import gymnasium
 
@@ -13,42 +13,35 @@ from distributed_rl.envs.spec import registrations
 from distributed_rl.errors import InputError, RunError
 from distributed_rl.evaluation.play import Episode, Outcome, Rules, play
 from distributed_rl.ray_session import ray
+from distributed_rl.runs import checkpoint
 from distributed_rl.runs.checkpoint import Checkpoint
 
 LOWEST_PRIORITY = 19
 
 
-class Tasks:
-    """Every policy plays every episode. A policy is a checkpoint, or None for random play."""
+class Job(NamedTuple):
+    policy: Path | None
+    """A checkpoint, or None for random play."""
+    rules: Rules
+    episodes: dict[Episode, Callable[[Outcome], None]]
+    """Each with what is to be done with its outcome."""
 
+
+class Tasks:
     def __init__(
         self,
-        policies: Sequence[tuple[Checkpoint | None, Rules]],
-        episodes: Sequence[Episode],
+        jobs: Sequence[Job],
         batch_size: int,
         cores: int,
+        cpus: int = 1,
         background: bool = False,
     ) -> None:
-        """In the `background`, `cores` tasks reserve nothing, and yield the CPU to the rest."""
-        self.outcomes: list[dict[Episode, Outcome]] = [{} for _ in policies]
-        self._running: dict[Any, int] = {}
-        self._waiting: collections.deque[tuple[int, tuple]] = collections.deque()
-        self._limit = 2 * cores
+        """Each task reserves `cpus`. In the `background`, it yields the CPU to other processes."""
+        self._running: dict[Any, Job] = {}
+        self._limit = 2 * cores if cpus else cores  # Ray queues those that reserve a CPU
         # A process cannot raise its priority again, so a background one serves a single task.
-        remote = ray.remote(num_cpus=0, max_calls=1) if background else ray.remote(num_cpus=1)
-        self._task: Any = remote(_play_share)
-        known = registrations([episode.game for episode in episodes])
-        count = min(cores, len(episodes))
-        if not background:
-            count = max(count, math.ceil(len(episodes) / batch_size))
-        for index, (saved, rules) in enumerate(policies):
-            stored = saved and ray.put(dataclasses.replace(saved, training_state=None))
-            for part in range(count):
-                # Neighbours are of one game and last about as long, which keeps batches full.
-                share = episodes[
-                    part * len(episodes) // count : (part + 1) * len(episodes) // count
-                ]
-                self._waiting.append((index, (stored, rules, share, batch_size, known, background)))
+        self._task: Any = ray.remote(num_cpus=cpus, max_calls=int(background))(_play_share)
+        self._waiting = self._shares(jobs, batch_size, cores, background)
         self._submit()
 
     @property
@@ -70,19 +63,37 @@ class Tasks:
                 if isinstance(cause := getattr(error, "cause", None), InputError):
                     raise cause from None
                 raise RunError(f"an evaluation task failed: {error}") from error
-            self.outcomes[self._running[stream]][episode] = outcome
+            self._running[stream].episodes[episode](outcome)
             count += 1
         return count
 
     def close(self) -> None:
-        self._waiting.clear()
         while self._running:
             ray.cancel(self._running.popitem()[0], force=True)
 
     def _submit(self) -> None:
-        while self._waiting and len(self._running) < self._limit:
-            index, arguments = self._waiting.popleft()
-            self._running[self._task.remote(*arguments)] = index
+        for job, arguments in itertools.islice(self._waiting, self._limit - len(self._running)):
+            self._running[self._task.remote(*arguments)] = job
+
+    @staticmethod
+    def _shares(
+        jobs: Sequence[Job], batch_size: int, cores: int, background: bool
+    ) -> Iterator[tuple[Job, tuple]]:
+        """The arguments of each task. Weights are read only when their turn comes."""
+        players = sum(job.policy is not None for job in jobs)
+        for job in jobs:
+            episodes, saved = (
+                list(job.episodes),
+                job.policy and ray.put(checkpoint.read(job.policy)),
+            )
+            known = registrations([episode.game for episode in episodes])
+            count = min(math.ceil(cores / max(players, 1)), len(episodes))
+            if not background:
+                count = max(count, math.ceil(len(episodes) / batch_size))
+            for part in range(count):
+                # Neighbours are of one game and last about as long, which keeps batches full.
+                start, end = (len(episodes) * edge // count for edge in (part, part + 1))
+                yield job, (saved, job.rules, episodes[start:end], batch_size, known, background)
 
 
 def _play_share(

@@ -15,10 +15,12 @@ from distributed_rl.config.loading import load
 from distributed_rl.envs.single import Game, GymGame
 from distributed_rl.envs.spec import open_game
 from distributed_rl.errors import InputError
-from distributed_rl.evaluation import results, video
-from distributed_rl.evaluation.checkpoints import is_held_out, locate, run_of, select_game
+from distributed_rl.evaluation import video
+from distributed_rl.evaluation.checkpoints import locate, run_of, select_game
 from distributed_rl.evaluation.play import Player, Rules, episode_seeds
 from distributed_rl.evaluation.policy import Greedy
+from distributed_rl.games import is_held_out
+from distributed_rl.results import export
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs import files
 
@@ -26,7 +28,7 @@ ATARI_FRAMES_PER_SECOND = 60
 WRITERS = {".mp4": video.write_mp4, ".gif": video.write_gif}
 
 
-def watch(checkpoint: str | Path, **settings: Any) -> results.Document:
+def watch(checkpoint: str | Path, **settings: Any) -> dict[str, Any]:
     """Does what `drl watch` does. Returns the video's path, and the score where it ends."""
     config = load(WatchConfig, [settings])
     source = locate(checkpoint)
@@ -40,7 +42,7 @@ def watch(checkpoint: str | Path, **settings: Any) -> results.Document:
         raise InputError(f"a GIF is built in memory, so its limit is {MAX_GIF_SECONDS} seconds")
 
     rules = Rules(config.env.applied_to(saved.config.env), saved.spec, config.epsilon)
-    seed, held_out = episode_seeds(config.seed, 1)[0], is_held_out(game, [saved])
+    seed, held_out = episode_seeds(config.seed, 1)[0], is_held_out(game, saved.trained_on)
     greedy = Greedy(saved)
     try:
         with (
@@ -60,7 +62,7 @@ def watch(checkpoint: str | Path, **settings: Any) -> results.Document:
     document = {"video": str(path), "game": game, "held_out": held_out}
     document |= {"score": player.score, "steps": player.steps, "ended": bool(player.outcome)}
     document |= {"step": saved.counters.steps, "protocol": rules.describe() | {"seed": config.seed}}
-    results.track(document, run, saved, config, [path])
+    export.track(run, saved, config, videos=[path])
     return document
 
 

@@ -17,10 +17,11 @@ from distributed_rl.config.evaluation import TransferConfig
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError
-from distributed_rl.evaluation import results
-from distributed_rl.evaluation.checkpoints import is_held_out, locate, run_of, select_games
-from distributed_rl.evaluation.results import Document
+from distributed_rl.evaluation.checkpoints import locate, run_of, select_games
 from distributed_rl.evaluation.run import evaluate
+from distributed_rl.games import is_held_out
+from distributed_rl.results import export
+from distributed_rl.results.summary import Document
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs import files
 from distributed_rl.runs.checkpoint import Checkpoint
@@ -47,8 +48,8 @@ def transfer(
     """
     config, source = loading.load(TransferConfig, [settings]), locate(checkpoint)
     saved = checkpoints.read(source)
-    games = select_games(config.games, [saved])
-    if seen := [game for game in games if not is_held_out(game, [saved])]:
+    games = select_games(config.games, saved)
+    if seen := [game for game in games if not is_held_out(game, saved.trained_on)]:
         raise InputError(f"{', '.join(seen)} is not held out: the checkpoint trained on it")
     recipe = _recipe(saved, loading.stack(Config, sources), config)
     steps = recipe["total_steps"]
@@ -81,12 +82,12 @@ def transfer(
         "games": by_game,
     }
     rows = [
-        {"game": game, "policy": kind} | results.game_cells(each) | document["protocol"]
+        {"game": game, "policy": kind} | export.game_cells(each) | document["protocol"]
         for game, kinds in by_game.items()
         for kind, each in kinds.items()
     ]
     files.write_text(folder / "transfer.json", json.dumps(document))
-    files.write_text(folder / "transfer.csv", results.write_csv(rows))
+    export.write_csv(folder / "transfer.csv", rows)
     return document
 
 

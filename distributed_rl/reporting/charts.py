@@ -1,4 +1,4 @@
-"""Draws panels of curves as one SVG figure with its own legend, sized for a printed page."""
+"""Draws panels of curves as one figure with its own legend, sized for a printed page."""
 
 import io
 import math
@@ -22,6 +22,7 @@ WIDTH_INCHES = 9
 GRID_COLUMNS = 4
 STYLE: Any = {
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # journals refuse the default, Type 3
     "svg.hashsalt": "report",
     "text.parse_math": False,  # a `$` in a name is a dollar sign
     "text.usetex": False,
@@ -55,8 +56,10 @@ def styles(labels: Sequence[str]) -> dict[str, Style]:
     }
 
 
-def draw(panels: Sequence[Panel], looks: Mapping[str, Style], in_pairs: bool) -> bytes:
-    """`in_pairs` puts two panels in a row, on one scale."""
+def draw(
+    panels: Sequence[Panel], looks: Mapping[str, Style], in_pairs: bool, formats: Sequence[str]
+) -> dict[str, bytes]:
+    """A file's contents by format. `in_pairs` puts two panels in a row, on one scale."""
     columns = min(2 if in_pairs else GRID_COLUMNS, len(panels))
     rows = math.ceil(len(panels) / columns)
     published = dict.fromkeys(label for panel in panels for label in panel.published)
@@ -67,7 +70,7 @@ def draw(panels: Sequence[Panel], looks: Mapping[str, Style], in_pairs: bool) ->
     width = WIDTH_INCHES if columns > 1 else 0.65 * WIDTH_INCHES
     legend_columns = max(1, int(13 * width) // (max(map(len, shown)) + 6))
     legend_height = 0.2 * math.ceil(len(shown) / legend_columns) + 0.1
-    cell_width, cell_height = width / columns, 3 if columns < 3 else 2
+    cell_width, cell_height = width / columns, 3 if columns < GRID_COLUMNS else 2
     height = rows * cell_height + legend_height
 
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
@@ -84,9 +87,11 @@ def draw(panels: Sequence[Panel], looks: Mapping[str, Style], in_pairs: bool) ->
             _draw_panel(axes, panel._replace(y_label="") if column else panel, shown)
         handles = [Line2D([], [], **look) for look in shown.values()]
         figure.legend(handles, list(shown), loc="upper center", ncols=legend_columns)
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return svg.getvalue()
+        files = {name: io.BytesIO() for name in formats}
+        for name, file in files.items():
+            undated = {"Date" if name == "svg" else "CreationDate": None, "Creator": None}
+            figure.savefig(file, format=name, metadata=undated)
+    return {name: file.getvalue() for name, file in files.items()}
 
 
 def _draw_panel(axes: Axes, panel: Panel, looks: Mapping[str, Style]) -> None:

@@ -1,24 +1,26 @@
-"""Learning curves: smoothed, combined over seeds, and Dopamine's published ones."""
+"""Curves: smoothed, combined over seeds and games, and Dopamine's published ones."""
 
+import collections
 import csv
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from distributed_rl import games
+from distributed_rl.config.training import Config
+from distributed_rl.intervals import interval
+from distributed_rl.results import statistics, summary
+
 POINTS = 100
+IQM_POINTS = 20  # of training episodes: each takes a bootstrap
+SEEDS_FOR_BAND = 3  # with two, an interval is six times as wide as the gap between them
 DOPAMINE_PROTOCOL = {
-    "env.screen_size": 84,
-    "env.grayscale": True,
-    "env.frame_stack": 4,
-    "env.frame_skip": 4,
-    "env.sticky_actions": 0.25,
-    "env.max_frames": 108_000,
-    "env.noop_max": 0,
-    "env.terminal_on_life_loss": False,
-    "env.full_action_space": False,
+    **{"screen_size": 84, "grayscale": True, "frame_stack": 4, "frame_skip": 4, "noop_max": 0},
+    **{"sticky_actions": 0.25, "max_frames": 108_000},
+    **{"terminal_on_life_loss": False, "full_action_space": False},
 }
 DOPAMINE_AGENTS = {"DQN": "DQN", "DQN_Adam_MSE": "DQN (Adam)", "Rainbow": "Rainbow"}
 
@@ -29,39 +31,81 @@ class Curve(NamedTuple):
     low: np.ndarray | None = None
     high: np.ndarray | None = None
     complete: int | None = None
-    """How many of the points every seed has reached; None for all."""
+    """How many of the points no unfinished run is still to reach; None for all."""
 
 
-def binned(x: np.ndarray, y: np.ndarray, weights: np.ndarray, count: int = POINTS) -> Curve:
-    """Weighted means in `count` equal stretches of x."""
+class Seed(NamedTuple):
+    """One run's curve on one game."""
+
+    run: Path
+    game: str
+    curve: Curve
+    is_finished: bool
+
+
+def binned(
+    x: np.ndarray, y: np.ndarray, weights: np.ndarray, count: int = POINTS, end: float = 0
+) -> Curve:
+    """Weighted means in `count` equal stretches of x. The last mean is held until `end`."""
     finite = np.isfinite(y)
     x, y, weights = x[finite], y[finite], weights[finite]
     bins = np.minimum(x / x.max(initial=1e-9) * count, count - 1).astype(int)
     total = np.bincount(bins, weights)
     x, y = (np.bincount(bins, v * weights)[total > 0] / total[total > 0] for v in (x, y))
-    return Curve(x, y)
+    is_short = len(x) and x[-1] < end
+    return Curve(np.append(x, end), np.append(y, y[-1])) if is_short else Curve(x, y)
 
 
-def over_seeds(curves: Sequence[Curve]) -> Curve:
-    """The mean, lowest and highest of the seeds that have reached each x."""
-    if len(curves) == 1:
-        return curves[0]
+def over_seeds(seeds: Sequence[Seed], is_exact: bool) -> Curve:
+    """The mean of the seeds that have come as far as each x, with its interval."""
+    if len(seeds) == 1:
+        return seeds[0].curve
+    x, y = _line_up(seeds, is_exact, POINTS)
+    mean, low, high = np.array([interval(column[np.isfinite(column)]) for column in y.T]).T
+    low[np.isfinite(y).sum(0) < SEEDS_FOR_BAND] = np.nan
+    reached = min((seed.curve.x[-1] for seed in seeds if not seed.is_finished), default=np.inf)
+    return Curve(x, mean, low, high, complete=int((x <= reached).sum()))
+
+
+def iqm(seeds: Sequence[Seed], is_exact: bool) -> Curve:
+    """Over the games with a human score, as far as every run has come. It needs two games."""
+    rated = [seed for seed in seeds if seed.game in games.references()]
+    counts = collections.Counter(seed.game for seed in rated)
+    if len(counts) < 2:
+        return Curve(np.empty(0), np.empty(0))
+    x, y = _line_up(rated, is_exact, IQM_POINTS)
+    is_whole, points = np.isfinite(y).all(0), []
+    for column in y.T[is_whole]:
+        runs: dict[Path, dict[str, float]] = collections.defaultdict(dict)
+        for seed, score in zip(rated, column, strict=True):
+            runs[seed.run][seed.game] = statistics.human_normalized(seed.game, score)
+        found = statistics.aggregate(runs.values())["iqm"]
+        has_band = found["interval"] and min(counts.values()) >= SEEDS_FOR_BAND
+        points.append([found["value"], *(found["interval"] if has_band else [np.nan] * 2)])
+    return Curve(x[is_whole], *np.reshape(points, (-1, 3)).T)
+
+
+def profile(normalized: Sequence[summary.Score], thresholds: np.ndarray) -> Curve:
+    share, low, high = statistics.profile(summary.as_runs(normalized), thresholds)
+    seeds = min(collections.Counter(score.series.game for score in normalized).values())
+    return Curve(thresholds, share, *((low, high) if seeds >= SEEDS_FOR_BAND else ()))
+
+
+def _line_up(seeds: Sequence[Seed], is_exact: bool, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The x, and [seeds, x] with NaN past a seed's end. Exact scores are never interpolated."""
+    curves = [seed.curve for seed in seeds]
     x = np.unique(np.concatenate([curve.x for curve in curves]))
-    x = x[x >= max(curve.x[0] for curve in curves)]
-    shortest = min(curve.x[-1] for curve in curves)
-    if len(x) > POINTS:
-        x = np.union1d(np.linspace(x[0], x[-1], POINTS), max(shortest, x[0]))
-    # Seeds that all ran to the end still have their last points a little apart.
-    slack = x[-1] / POINTS
-    y = np.array([np.where(x <= c.x[-1] + slack, np.interp(x, c.x, c.y), np.nan) for c in curves])
-    complete = int((x <= shortest + slack).sum())
-    return Curve(x, np.nanmean(y, 0), np.nanmin(y, 0), np.nanmax(y, 0), complete)
+    x = x[x >= max(curve.x[0] for curve in curves)] if not is_exact else x
+    if is_exact:
+        x = x[np.all([np.isin(x, curve.x) | (x > curve.x[-1]) for curve in curves], axis=0)]
+    elif len(x) > most:
+        x = np.union1d(np.linspace(x[0], x[-1], most), max(x[0], min(c.x[-1] for c in curves)))
+    return x, np.array([np.interp(x, curve.x, curve.y, right=np.nan) for curve in curves])
 
 
-def follows_dopamine(settings: Mapping[str, Any]) -> bool:
+def follows_dopamine(config: Config) -> bool:
     """Whether a run's frames and scores mean what Dopamine's do."""
-    same = all(settings.get(key) == value for key, value in DOPAMINE_PROTOCOL.items())
-    return same and len(settings["games"]) == 1
+    return DOPAMINE_PROTOCOL.items() <= config.env.model_dump().items() and len(config.games) == 1
 
 
 def dopamine(game: str, frames: float) -> dict[str, Curve]:

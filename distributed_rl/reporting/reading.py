@@ -1,47 +1,53 @@
-"""Finds run folders and reads them. Nothing here takes a lock, so a run may be in progress."""
+"""Reads run folders. Nothing here takes a lock, so a run may be in progress."""
 
 import collections
-import dataclasses
 import json
-import logging
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pydantic_core
 import yaml
 
 from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
-from distributed_rl.config.loading import flatten
+from distributed_rl.config.evaluation import EPSILON
+from distributed_rl.config.loading import flatten, load
+from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
 from distributed_rl.reporting.curves import POINTS, Curve, binned
+from distributed_rl.results.records import RANDOM, Record, Records, Series, freeze
+from distributed_rl.results.summary import Score, split
+from distributed_rl.runs import experiments, settings
+from distributed_rl.runs.files import read_json_lines
 from distributed_rl.runs.folder import Row, RunFolder
 
 MAX_RUNS = 2000
 EPISODES_IN_BIN = 10
 FEWEST_BINS = 10
 
-logger = logging.getLogger(__name__)
 
-
-@dataclasses.dataclass(eq=False)
-class Run:
+class Run(NamedTuple):
     """A DQN run, with its history cut down to what the page shows."""
 
-    path: Path
     name: str
-    settings: dict[str, Any]
+    config: Config
     latest: Row
     curves: dict[tuple[str, str], Curve]
-    """By chart (frames, time, evaluation or speed) and game."""
+    """By chart (frames, time or speed) and game."""
+    logged: list[Score]
+    """The means in its rows of metrics: all that 0.1.0 kept of evaluation during training."""
+
+    @property
+    def is_finished(self) -> bool:
+        config, row = self.config, collections.defaultdict(lambda: -np.inf, self.latest)
+        goal = np.inf if config.stop_at_return is None else config.stop_at_return
+        is_late = row["wall_time"] >= 60 * (config.max_minutes or np.inf)
+        is_done = row["global_step"] >= config.total_steps
+        return is_done or is_late or row["charts/recent_return"] >= goal
 
 
-@dataclasses.dataclass(eq=False)
-class Baseline:
-    path: Path
+class Baseline(NamedTuple):
     name: str
     game: str
     figures: dict[str, Any]
@@ -50,97 +56,117 @@ class Baseline:
     """By algorithm, against frames."""
 
 
-def read_all(paths: Iterable[str | Path]) -> tuple[list[Run], list[Baseline]]:
-    folders = list(dict.fromkeys(folder for path in paths for folder in _find(Path(path))))
-    if not folders:
-        raise InputError("name at least one run folder")
-    if len(folders) > MAX_RUNS:
-        raise InputError(f"that is {len(folders):,} runs, and a report takes {MAX_RUNS:,}")
-    root = os.path.commonpath([folder.parent for folder in folders])
-    found = [_read(RunFolder(folder), str(folder.relative_to(root))) for folder in folders]
-    return [r for r in found if isinstance(r, Run)], [r for r in found if isinstance(r, Baseline)]
+def read_all(paths: Iterable[str | Path]) -> tuple[dict[Path, Run], dict[Path, Baseline]]:
+    folders: dict[Path, None] = {}
+    for path in (Path(each).expanduser().resolve() for each in paths):
+        if not (found := experiments.runs_in(path)):
+            raise InputError(f"{path} holds no run" if path.exists() else f"{path} does not exist")
+        folders |= dict.fromkeys(found)
+    if not 0 < len(folders) <= MAX_RUNS:
+        raise InputError(f"that is {len(folders):,} runs, and a report takes 1 to {MAX_RUNS:,}")
+    runs, baselines = {}, {}
+    for path, name in experiments.short_names(folders).items():
+        folder = RunFolder(path)
+        try:
+            stored = flatten(yaml.load(folder.config_file.read_bytes(), yaml.CSafeLoader))
+            if "algorithms" in stored:
+                baselines[path] = _read_baseline(folder, name, stored["env"])
+            else:
+                trained = settings.of_checkpoint(path)
+                stored |= {k: v for k, v in trained.items() if k not in settings.MAY_CHANGE}
+                runs[path] = _read_run(folder, name, load(Config, [stored]))
+        except (OSError, yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"cannot read the run in {path}: {error!r:.200}") from None
+    return runs, baselines
 
 
-def _find(path: Path) -> list[Path]:
-    """A run folder itself, or the runs in a folder of runs or of sweeps."""
-    path = path.expanduser().resolve()
-    if RunFolder(path).holds_run():
-        return [path]
-    files = [*path.glob("*/config.yaml"), *path.glob("*/*/config.yaml")]
-    if not files:
-        raise InputError(f"{path} holds no run" if path.exists() else f"{path} does not exist")
-    return sorted(file.parent for file in files)
+def read_scores(runs: dict[Path, Run], labels: dict[Path, str]) -> tuple[list[Score], list[Score]]:
+    """Each checkpoint's largest finished evaluation; and the same, with the `logged` ones added.
+
+    An experiment that was scored under several protocols gets a label for each.
+    """
+    chosen: dict[tuple, Score] = {}
+    for path, run in runs.items():
+        records, own = Records(path), run.config.env.model_dump() | {"epsilon": EPSILON}
+        recorded = [
+            Score("", path, series, episodes, records.finished(series.at_random())[: len(episodes)])
+            for series in list(records.episodes)
+            if series.weights != RANDOM and (episodes := records.finished(series))
+        ]
+        newest = {score.series.step: score.series.weights for score in recorded}
+        recorded = [s for s in recorded if s.series.weights == newest[s.series.step]]
+        for score in [*run.logged, *sorted(recorded, key=lambda score: len(score.episodes))]:
+            protocol = json.loads(score.series.protocol)
+            changes = [
+                f", {key}={protocol[key]}"
+                for key in (
+                    "epsilon",
+                    "sticky_actions",
+                    "noop_max",
+                    "max_frames",
+                    "full_action_space",
+                )
+                if protocol.get(key, own[key]) != own[key]
+            ]
+            score = score._replace(experiment="".join(changes))
+            chosen[path, score.experiment, score.series.step, score.series.game] = score
+    scores = []
+    for label, members in split(chosen.values(), lambda score: labels[score.run]).items():
+        is_mixed = len({score.experiment for score in members}) > 1
+        scores += [
+            s._replace(experiment=label + (s.experiment if is_mixed else "")) for s in members
+        ]
+    return [score for score in scores if score.episodes[0].planned], scores
 
 
-def _read(folder: RunFolder, name: str) -> Run | Baseline:
-    try:
-        settings = yaml.load(folder.config_file.read_bytes(), yaml.CSafeLoader)
-        if "algorithms" in settings:
-            return _read_baseline(folder, name, settings)
-        return _read_run(folder, name, flatten(settings))
-    except (OSError, yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"cannot read the run in {folder.path}: {error!r:.200}") from None
+def frames_per_step(game: str, protocol: EnvConfig) -> int:
+    return protocol.frame_skip if games.is_atari(game) else 1
 
 
-def _read_run(folder: RunFolder, name: str, settings: dict[str, Any]) -> Run:
-    played = {game: f"returns/{game}" for game in settings["games"]}
+def _read_run(folder: RunFolder, name: str, config: Config) -> Run:
+    played = {game: f"returns/{game}" for game in config.games}
+    protocol = freeze({"epsilon": config.eval.epsilon})
     returns: dict[str, list] = collections.defaultdict(list)
-    scores: dict[str, list] = collections.defaultdict(list)
-    speeds, latest = [], {"episodes": 0}
-    for row in _rows(folder):
-        frames, seconds = row["frames"], row["wall_time"]
-        ended, latest = max(1, row["episodes"] - latest["episodes"]), row
-        speeds.append((seconds, row["global_step"]))
+    speeds, logged, latest = [], [], {"episodes": 0}
+    for row in read_json_lines(folder.metrics_file):
+        ended = max(1, row["episodes"] - latest["episodes"])
+        latest |= row
+        speeds.append((row["wall_time"], row["global_step"]))
         for game, key in played.items():
             if key in row:
-                returns[game].append((frames, seconds, row[key], ended))
-        if "eval/step" in row:
-            at = row["eval/step"] * frames / row["global_step"]
-            for key in row:
-                if key.startswith(("eval/returns/", "eval/held_out/")):
-                    scores[key.split("/", 2)[2]].append((at, row[key]))
+                returns[game].append((row["frames"], row["wall_time"], row[key], ended))
+        for key in row if "eval/step" in row else ():
+            if key.startswith(("eval/returns/", "eval/held_out/")):
+                _, kind, game = key.split("/", 2)
+                series = Series(row["eval/step"], "", game, kind == "held_out", protocol, 0)
+                logged.append(Score("", folder.path, series, [Record(row[key], 0, False, 0)]))
 
     curves = {}
     for game, points in returns.items():
         frames, seconds, score, episodes = np.array(points, float).T
         count = int(np.clip(episodes.sum() / EPISODES_IN_BIN, FEWEST_BINS, POINTS))
-        curves["frames", game] = binned(frames, score, episodes, count)
-        curves["time", game] = binned(seconds, score, episodes, count)
-    for game, points in scores.items():
-        curves["evaluation", game] = Curve(*np.array(sorted(points), float).T)
+        curves["frames", game] = binned(frames, score, episodes, count, latest["frames"])
+        curves["time", game] = binned(seconds, score, episodes, count, latest["wall_time"])
     if len(speeds) > 1:
         seconds, steps = np.array(speeds, float).T
-        spent = np.maximum(np.diff(seconds), 1e-3)
-        curves["speed", ""] = binned(seconds[1:], np.diff(steps) / spent, spent)
-    return Run(folder.path, name, settings, latest, curves)
+        spent = np.maximum(np.diff(seconds), 1e-9)
+        curves["speed", ""] = binned(seconds[1:], np.diff(steps) / spent, spent, end=seconds[-1])
+    return Run(name, config, latest, {k: c for k, c in curves.items() if len(c.x)}, logged)
 
 
-def _read_baseline(folder: RunFolder, name: str, settings: dict[str, Any]) -> Baseline:
-    game, key = games.canonical(settings["env"]), "charts/episodic_return"
-    frames_per_step = EnvConfig().frame_skip if games.is_atari(game) else 1
+def _read_baseline(folder: RunFolder, name: str, env: str) -> Baseline:
+    game, key = games.canonical(env), "charts/episodic_return"
     points = collections.defaultdict(list)
-    for row in _rows(folder):
+    for row in read_json_lines(folder.metrics_file):
         if key in row:
             band = [row.get(f"{key}_{end}", row[key]) for end in ("low", "high")]
-            points[row["algorithm"]].append((row["global_step"] * frames_per_step, row[key], *band))
+            points[row["algorithm"]].append((row["global_step"], row[key], *band))
     curves = {}
     for algorithm, each in points.items():
-        x, *columns = np.array(each, float).T
+        steps, *columns = np.array(each, float).T
+        x = steps * frames_per_step(game, EnvConfig())
         mean, low, high = (binned(x, column, np.ones_like(x)) for column in columns)
         curves[algorithm] = Curve(mean.x, mean.y, low.y, high.y)
     results = folder.path / "results.json"
     figures = json.loads(results.read_bytes())["algorithms"] if results.exists() else {}
-    return Baseline(folder.path, name, game, figures, curves)
-
-
-def _rows(folder: RunFolder) -> Iterator[Row]:
-    """As `RunFolder.rows`, but streamed through a faster parser: a sweep has millions."""
-    if not folder.metrics_file.exists():
-        return
-    with folder.metrics_file.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                yield pydantic_core.from_json(line, cache_strings="keys")
-            except ValueError:
-                if line.endswith(b"\n") and line.strip():  # else it is still being written
-                    logger.warning("Skipped the damaged line %d of %s.", number, file.name)
+    return Baseline(name, game, figures, curves)

@@ -2,16 +2,21 @@
 
 import base64
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 
 from distributed_rl.errors import InputError
-from distributed_rl.reporting import experiments, figures, reading, tables
-from distributed_rl.runs import files
+from distributed_rl.reporting import charts, figures, reading, tables
+from distributed_rl.reporting.figures import Figure
+from distributed_rl.results import summary
+from distributed_rl.results import tables as comparing
+from distributed_rl.runs import experiments, files
+from distributed_rl.tables import Table, to_csv
 
+PAGE_SUFFIXES = (".html", ".htm")
 MEDIA_BYTES = 9_000_000  # a third more in the page, which then stays under 20 MB
 MEDIA_TYPES = {".png": "image/png", ".gif": "image/gif", ".mp4": "video/mp4"}
 
@@ -30,14 +35,29 @@ def report(
 ) -> Path:
     """Does what `drl report` does, and returns the page's path.
 
-    Each of `runs` is a run folder, or a folder of them such as a sweep's.
+    Each of `runs` is a run folder, or a folder of them such as a sweep's. If `out` is a folder, it
+    gets report.html, each table as CSV and LaTeX, and each figure as SVG and PDF.
     """
     out = Path(out).expanduser()
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise InputError(f"out={out} must name an .html file")
+    is_folder = out.is_dir() or not (out.exists() or out.suffix[1:].isalpha())
+    if not is_folder and out.suffix.lower() not in PAGE_SUFFIXES:
+        raise InputError(f"out={out} must name an .html file or a folder")
     listed = [run for each in runs for run in (each if isinstance(each, list) else [each])]
     trained, baselines = reading.read_all(listed)
-    groups = experiments.group(trained)
+    sections = _sections(trained, baselines)
+
+    parts = [part for section in sections.values() for part in section]
+    shown = [part for part in parts if isinstance(part, Figure)]
+    labels = (label for figure in shown for panel in figure.panels for label in panel.curves)
+    looks = charts.styles(list(dict.fromkeys(labels)))
+    contents: dict[str, bytes] = {}
+    for figure in shown:
+        formats = ["svg", "pdf"] if is_folder else ["svg"]
+        drawn = charts.draw(figure.panels, looks, figure.name == "return", formats)
+        contents |= {f"{figure.name}.{suffix}": data for suffix, data in drawn.items()}
+    for table in (part for part in parts if isinstance(part, Table)):
+        contents[f"{table.name}.csv"] = to_csv(table.values()).encode()
+        contents[f"{table.name}.tex"] = table.latex().encode()
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
@@ -47,29 +67,67 @@ def report(
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    sections = {
-        "Evaluation": [*tables.evaluation(groups)],
-        "Baselines": [*map(tables.baseline, baselines)],
-        "Settings": [tables.settings(groups)],
-        "Runs": [tables.runs(groups)],
-    }
     page = environment.get_template("page.html.jinja").render(
-        title=title,
-        figures=figures.draw_all(groups, baselines),
-        sections={name: [table for table in each if table.rows] for name, each in sections.items()},
-        media=_media([*trained, *baselines]),
+        title=title, sections=sections, contents=contents, media=_media({**trained, **baselines})
     )
+    path = out / "report.html" if is_folder else out
     try:
-        files.write_text(out, page)
+        for name, data in contents.items() if is_folder else ():
+            with files.atomic(out / name) as scratch:
+                scratch.write_bytes(data)
+        files.write_text(path, page)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
-    return out
+    return path
 
 
-def _media(runs: Sequence[reading.Run | reading.Baseline]) -> list[Medium]:
+def _sections(
+    runs: dict[Path, reading.Run], baselines: dict[Path, reading.Baseline]
+) -> dict[str, list[Table | Figure | str]]:
+    """What the page holds, by heading: the answer first, and then what it rests on."""
+    groups = experiments.group({path: run.config for path, run in runs.items()})
+    labels = {path: each.label for each in groups for path in each.runs}
+    recorded, every = reading.read_scores(runs, labels)
+    columns = summary.columns(summary.latest(recorded))
+    comparison, seeds = summary.compare(columns), figures.gather(runs, labels, every)
+    summaries = comparison["experiments"]
+    notes = " ".join(comparing.notes(summaries)) if summaries else ""
+    sections: dict[str, list] = {
+        "Over all games": [
+            *comparing.aggregates(summaries),
+            *figures.over_games(seeds, columns),
+            *comparing.improvement(comparison["improvement"]),
+        ],
+        "Each game": [
+            *comparing.by_game(summaries),
+            comparing.overview(summaries),
+            notes,
+            *figures.by_game(seeds, runs, baselines.values()),
+        ],
+        "Baselines": [tables.baseline(*each) for each in enumerate(baselines.values(), 1)],
+        "Runs": [
+            tables.settings(groups),
+            figures.throughput(seeds),
+            tables.scores(summaries),
+            tables.progress(runs, labels),
+        ],
+    }
+    return {
+        heading: [part for part in parts if _has_content(part)]
+        for heading, parts in sections.items()
+    }
+
+
+def _has_content(part: Table | Figure | str) -> bool:
+    return bool(
+        part.rows if isinstance(part, Table) else part.panels if isinstance(part, Figure) else part
+    )
+
+
+def _media(runs: Mapping[Path, reading.Run | reading.Baseline]) -> list[Medium]:
     found, room = [], MEDIA_BYTES
-    for run in runs:
-        for file in sorted([*run.path.glob("pictures/[!.]*"), *run.path.glob("videos/[!.]*")]):
+    for path, run in runs.items():
+        for file in sorted([*path.glob("pictures/[!.]*"), *path.glob("videos/[!.]*")]):
             if file.suffix in MEDIA_TYPES and file.is_file():
                 data = file.read_bytes() if file.stat().st_size <= room else None
                 room -= len(data or b"")

@@ -1,9 +1,11 @@
 """Checkpoints: safetensors and JSON, no pickle. docs/run-folder.md describes the format."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,9 @@ from distributed_rl.runs import files
 
 FORMAT_VERSION = 1
 RECORD_FILE = "checkpoint.json"
+BEST = "best"
+"""The folder in a run that holds its best checkpoint."""
+HASH_DIGITS = 16
 
 Arrays = dict[str, np.ndarray]
 
@@ -98,7 +103,30 @@ def path_for(run: Path, step: int) -> Path:
 def all_in(run: Path) -> list[Path]:
     """A run folder's checkpoints, oldest first."""
     found = [p for p in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(found, key=step_of)
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def weights_hash(path: Path) -> str:
+    return read_record(path / RECORD_FILE)["sha256"]["network"][:HASH_DIGITS]
+
+
+def prune(run: Path, keep: int, spared: Container[Path]) -> None:
+    """Deletes all but the last `keep` checkpoints, and those that are `spared` or to be kept.
+
+    One that fell on the `checkpoint.period_steps` of its day loses only its training state.
+    """
+    for path in all_in(run)[:-keep]:
+        state = path / "training_state.safetensors"
+        if path in spared or not state.exists():
+            continue
+        period = None
+        with contextlib.suppress(DamagedError, KeyError, TypeError):
+            period = read_record(path / RECORD_FILE)["config"]["checkpoint"]["period_steps"]
+        files.remove(state if period and step_of(path) % period == 0 else path)
 
 
 def find(reference: str | Path) -> Path:
@@ -109,7 +137,7 @@ def find(reference: str | Path) -> Path:
     if found := all_in(path):
         return found[-1]
     if any(path.glob("*/config.yaml")):
-        raise InputError(f"{path} is a folder of runs; name some, as in {path}/*seed=*")
+        raise InputError(f"{path} is a folder of runs; name one of them")
     raise InputError(f"{path} holds no checkpoint" if path.exists() else f"{path} does not exist")
 
 

@@ -1,10 +1,16 @@
-"""Writes that either happen whole or not at all, even through a kill or a full disk."""
+"""Files that outlast a kill or a full disk: a write happens whole or not at all."""
 
 import contextlib
+import logging
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import pydantic_core
+
+logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -28,6 +34,19 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def read_json_lines(path: Path) -> Iterator[Any]:
+    """Streams a file that may be missing, damaged, or still being written."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                yield pydantic_core.from_json(line, cache_strings="keys")  # a sweep has millions
+            except ValueError:
+                if line.endswith(b"\n") and line.strip():  # else it is still being written
+                    logger.warning("Skipped the damaged line %d of %s.", number, path)
 
 
 def remove(path: Path) -> None:

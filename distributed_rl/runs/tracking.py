@@ -12,7 +12,7 @@ import secrets
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -49,7 +49,9 @@ class Tracker:
         config: Settings,
         history: Sequence[Row] | None = None,
         job: str = "baseline",
+        name: str | None = None,
     ) -> None:
+        self._name = name
         self._folder, self._config, self._history, self._job = folder, config, history, job
         self._mode: str = config.wandb.mode
         if self._mode == "auto":
@@ -63,11 +65,11 @@ class Tracker:
         return self
 
     def log(self, row: Row) -> None:
+        """A value that is a list is a table: its header, and then its rows."""
         self._send("log", can_wait=row.get("updates") == 0, row=row)
 
-    def log_evaluation(self, document: Mapping[str, Any], videos: Sequence[Path] = ()) -> None:
-        """`document` is what `drl eval --json` prints."""
-        self._send("evaluation", document=document, videos=[Path(v).absolute() for v in videos])
+    def log_video(self, path: Path) -> None:
+        self._send("video", path=path.absolute())
 
     def log_checkpoint(self, path: Path, alias: str) -> None:
         self._send("checkpoint", path=path, alias=alias)
@@ -156,7 +158,7 @@ class Tracker:
             with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
                 identity |= json.loads(file.read_bytes())
         if self._job == "eval":
-            return identity | {"id": new_id, "name": f"{identity['name']}-eval"}
+            return identity | {"id": new_id, "name": f"{self._name or identity['name']}-eval"}
         files.write_text(file, json.dumps(identity, indent=1))
         return identity
 
@@ -175,10 +177,14 @@ class Tracker:
 def log_evaluation(
     run_folder: RunFolder | Path,
     config: Settings,
-    document: Mapping[str, Any],
+    rows: Sequence[Row],
     videos: Sequence[Path] = (),
+    name: str | None = None,
 ) -> None:
     """Adds an evaluation to the run's W&B group, as a W&B run of its own."""
     folder = run_folder if isinstance(run_folder, RunFolder) else RunFolder(run_folder)
-    with Tracker(folder, config, job="eval") as tracker:
-        tracker.log_evaluation(document, videos)
+    with Tracker(folder, config, job="eval", name=name) as tracker:
+        for row in rows:
+            tracker.log(row)
+        for video in videos:
+            tracker.log_video(video)

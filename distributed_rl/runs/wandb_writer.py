@@ -67,6 +67,7 @@ class Writer:
             row |= {k: row["charts/episodic_return"] for k, axis in COPIES.items() if axis in row}
         if "eval/step" in row and "eval/games" not in row:
             row["eval/games"] = _table_of_means(row)
+        row |= {k: wandb.Table(v[0], v[1:]) for k, v in row.items() if isinstance(v, list)}
         for key in row.keys() - self._defined:
             axis = "eval/step" if key.startswith("eval/") else COPIES.get(key, "global_step")
             self._run.define_metric(key, "episode" if "episode" in row else axis)
@@ -78,13 +79,9 @@ class Writer:
             self._remember(step)
             self._earlier = (self._step, time.monotonic())
 
-    def evaluation(self, document: dict[str, Any], videos: list[str]) -> None:
-        for result in document.get("history", [document]):
-            if "games" in result:
-                self.log(_evaluation_row(result))
-        for video in map(Path, videos):
-            media = wandb.Video(str(video), format="gif" if video.suffix == ".gif" else "mp4")
-            self._run.log({f"videos/{video.stem}": media})
+    def video(self, path: str) -> None:
+        media = wandb.Video(path, format="gif" if path.lower().endswith(".gif") else "mp4")
+        self._run.log({f"videos/{Path(path).stem}": media})
 
     def checkpoint(self, path: str, alias: str) -> None:
         artifact = artifacts.pack(Path(path), self._folder, self._run.id)
@@ -142,31 +139,13 @@ def _connect(
     return run
 
 
-def _evaluation_row(result: dict[str, Any]) -> Row:
-    """A result of `drl eval`, under the names that evaluation during training uses."""
-    row: Row = {"eval/step": result["step"]}
-    table = []
-    for game, each in result["games"].items():
-        row[f"eval/{'held_out' if each['held_out'] else 'returns'}/{game}"] = each["mean"]
-        low, high = each["interval"] or (None, None)
-        figures = [each["mean"], low, high, each["human_normalized"], len(each["returns"])]
-        table.append([game, each["held_out"], *figures])
-    columns = ["game", "held_out", "mean", "low", "high", "human_normalized", "episodes"]
-    row["eval/games"] = wandb.Table([*columns], table)
-    if seen := [mean for key, mean in row.items() if key.startswith("eval/returns/")]:
-        row["eval/episodic_return"] = sum(seen) / len(seen)
-    for group, each in result["aggregate"].items():
-        row |= {f"eval/{group}_{k}": v["value"] for k, v in each.items() if isinstance(v, dict)}
-    return row
-
-
-def _table_of_means(row: Row) -> wandb.Table:
+def _table_of_means(row: Row) -> list[list]:
     table = [
         [key.split("/", 2)[2], key.startswith("eval/held_out/"), mean]
         for key, mean in row.items()
         if key.startswith(("eval/returns/", "eval/held_out/"))
     ]
-    return wandb.Table(["game", "held_out", "mean"], table)
+    return [["game", "held_out", "mean"], *table]
 
 
 def _sync_command(folder: Path) -> str:

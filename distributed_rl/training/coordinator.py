@@ -12,6 +12,7 @@ from distributed_rl.agent.learner import LearnerReport
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError, RunError
 from distributed_rl.runs import checkpoint, saved_replay
+from distributed_rl.runs.folder import Row
 from distributed_rl.training.capacity import Capacity
 from distributed_rl.training.fleet import Fleet
 from distributed_rl.training.layout import Layout
@@ -35,7 +36,7 @@ class Coordinator:
         self._run, self._fleet, self._outputs = start.folder.path, fleet, outputs
         self._metrics = Metrics(config, spec, counters)
         self._saver = Saver(start, spec, fleet, outputs.saved)
-        self._pace = Pace(config, counters)
+        self._pace = Pace(config, counters, passed_step=max(0, counters.steps - 1))
         self._shards = Shards(config, spec, layout, fleet, self._pace)
         parts = (config, spec, layout, fleet, self._pace, self._shards)
         self._learners = Learners(*parts, self._saver.saved_state, self._learner_reported)
@@ -63,7 +64,7 @@ class Coordinator:
             self._fleet.busy_seconds.clear()  # the first row is of training, not of start-up
             self._metrics.since = time.monotonic()
             reason = self._train(outside_reason)
-            self._stop(hurry=reason.startswith("SIG"))
+            self._stop(is_over=not reason.startswith("SIG"), interrupted=interrupted)
             return reason
         finally:
             self._saver.close()
@@ -76,7 +77,9 @@ class Coordinator:
                 self._poll()
         except (InputError, RunError) as error:
             if self._learners.ready and not isinstance(error, DivergedError):
-                self._stop(hurry=True)  # the learner is sound, so keep what it has learned
+                self._stop(
+                    False, outside_reason
+                )  # the learner is sound, so keep what it has learned
             raise
         return reason
 
@@ -95,17 +98,26 @@ class Coordinator:
         if now - self._metrics.since >= config.log_period_seconds and not is_last:
             self._log()
         is_time = now - self._saver.saved_at >= 60 * config.checkpoint.period_minutes
-        if (is_time or self._outputs.wants_checkpoint(self._counters.steps)) and not is_last:
+        if (is_time or self._is_at_milestone()) and not is_last:
             self._save()
+        if self._is_at_milestone() and not self._has_unsaved_work() and not is_last:
+            self._pace.passed_step = self._counters.steps
+            self._outputs.reached(checkpoint.path_for(self._run, self._counters.steps))
+
+    def _is_at_milestone(self) -> bool:
+        """Whether its steps have all been played, and all their updates made."""
+        pace = self._pace
+        owing = self._shards.warm and pace.updates_allowed() > 0
+        is_settled = not (owing or pace.claimed_updates or pace.travelling_steps)
+        return self._counters.steps >= pace.milestone and is_settled
 
     def _finished(self) -> str | None:
-        config, pace, recent = self._config, self._pace, self._counters.recent_returns
+        config, recent = self._config, self._counters.recent_returns
         if self._counters.steps >= config.total_steps:
-            owing = self._shards.warm and pace.updates_allowed() > 0
-            return None if owing or pace.claimed_updates or pace.travelling_steps else "total_steps"
+            return "total_steps" if self._is_at_milestone() else None
         return "stop_at_return" if has_reached(config.stop_at_return, recent) else None
 
-    def _stop(self, hurry: bool) -> None:
+    def _stop(self, is_over: bool, interrupted: Callable[[], str | None]) -> None:
         """Lets what is under way land, then saves a checkpoint and replay that agree."""
         self._workers.abandon()
         deadline = time.monotonic() + 2 * self._config.cluster.call_timeout_seconds
@@ -116,11 +128,13 @@ class Coordinator:
                 self._save()
             self._poll()
         self._saver.poll(wait=True)
-        self._outputs.finish_evaluation(wait=not hurry)
-        self._log()
-        if self._config.checkpoint.save_replay and self._counters.steps:
-            path = saved_replay.path_for(self._run, self._counters.steps)
-            saved_replay.write(path, self._shards.export())
+        row = self._row()
+        try:
+            if self._config.checkpoint.save_replay and self._counters.steps:
+                path = saved_replay.path_for(self._run, self._counters.steps)
+                saved_replay.write(path, self._shards.export())
+        finally:
+            self._outputs.finish(row, is_over, interrupted)
 
     def _has_unsaved_work(self) -> bool:
         return self._saver.saved_progress != (self._counters.steps, self._counters.updates)
@@ -130,9 +144,14 @@ class Coordinator:
             self._saver.save(self._learners.ranks[0])
 
     def _log(self) -> None:
-        if self._metrics.has_news:
-            shards, workers = self._shards.status.values(), len(self._workers.versions)
-            self._outputs.log(self._metrics.row(shards, workers, self._fleet.busy_seconds))
+        if row := self._row():
+            self._outputs.log(row)
+
+    def _row(self) -> Row | None:
+        if not self._metrics.has_news:
+            return None
+        shards, workers = self._shards.status.values(), len(self._workers.versions)
+        return self._metrics.row(shards, workers, self._fleet.busy_seconds)
 
     def _learner_reported(self, report: LearnerReport, updates: int) -> None:
         if not np.isfinite(report).all():

@@ -1,18 +1,17 @@
 """Everything that hears of a run's rows and checkpoints."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from distributed_rl.evaluation.checkpoints import BEST
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
-from distributed_rl.runs import checkpoint, files
-from distributed_rl.runs.checkpoint import Checkpoint
+from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import Row
 from distributed_rl.runs.mirror import Mirror
 from distributed_rl.runs.tracking import Tracker
 from distributed_rl.training.resume import Start
+
+AXES = ("global_step", "frames", "updates", "episodes", "wall_time")
 
 
 class Outputs:
@@ -20,36 +19,49 @@ class Outputs:
         self, start: Start, tracker: Tracker, mirror: Mirror | None, on_row: Callable[[Row], None]
     ) -> None:
         self._folder, self._tracker, self._mirror = start.folder, tracker, mirror
-        self._on_row = on_row
+        self._on_row, self._keep = on_row, start.config.checkpoint.keep
         self._evaluation = PeriodicEvaluation(start.config, start.folder, start.counters.steps)
-        self._scores: Row = {}
 
     def log(self, row: Row) -> None:
-        """An evaluation rides on the next row, so that `global_step` always rises."""
-        row, self._scores = row | (self._scores or self._evaluation.poll()), {}
-        self._folder.append(row)
-        self._tracker.log(row)
-        self._on_row(row)
+        self._write(row, self._evaluation.poll())
 
-    def wants_checkpoint(self, step: int) -> bool:
-        return self._evaluation.due(step)
-
-    def saved(self, path: Path, saved: Checkpoint) -> None:
-        if self._evaluation.due(saved.counters.steps):
-            self._evaluation.start(saved)
+    def saved(self) -> None:
+        # Only now: a crash abandons the rows since this checkpoint, and their scores with them.
+        checkpoint.prune(self._folder.path, self._keep, spared=self._evaluation.waiting)
         if self._mirror:
             self._mirror.push()
 
-    def finish_evaluation(self, wait: bool = True) -> None:
-        self._scores |= self._evaluation.finish(wait)
+    def reached(self, path: Path) -> None:
+        """The checkpoint has every update that its steps have earned."""
+        self._evaluation.offer(path)
+
+    def finish(self, row: Row | None, is_over: bool, interrupted: Callable[[], object]) -> None:
+        """Logs the last row. A run that `is_over`, and not just stopped, is first evaluated."""
+        scores: list[Row] = []
+        try:
+            if is_over:
+                for path in checkpoint.all_in(self._folder.path)[-1:]:
+                    self._evaluation.offer(path, is_last=True)
+                scores = self._evaluation.finish(interrupted)
+        finally:
+            if row or scores:
+                self._write(row or _axes((self._folder.rows() or [{}])[-1]), scores)
+        self.saved()
 
     def close(self) -> None:
-        self.finish_evaluation(wait=False)
-        rows = self._folder.rows() if self._scores else []
-        if free := [row for row in rows if "eval/step" not in row]:  # there was no next row
-            free[-1] |= self._scores
-            files.write_text(self._folder.metrics_file, "".join(f"{json.dumps(r)}\n" for r in rows))
-            self._tracker.log(self._scores)
+        self._evaluation.close()
+
+    def _write(self, row: Row, scores: list[Row]) -> None:
+        """The first of the scores joins the row. Any more get rows of their own."""
+        for number, each in enumerate(scores or [{}]):
+            whole = (_axes(row) if number else row) | each
+            self._folder.append(whole)
+            self._tracker.log(whole)
+            self._on_row(whole)
+
+
+def _axes(row: Row) -> Row:
+    return {axis: row.get(axis, 0) for axis in AXES}
 
 
 @contextlib.contextmanager
@@ -61,7 +73,7 @@ def open_outputs(start: Start, on_row: Callable[[Row], None]) -> Iterator[Output
             stack.callback(mirror.close)
         tracker = stack.enter_context(Tracker(folder, config, folder.rows(), "train"))
         yield stack.enter_context(contextlib.closing(Outputs(start, tracker, mirror, on_row)))
-        if (folder.path / BEST).is_dir():
-            tracker.log_checkpoint(folder.path / BEST, "best")
+        if (folder.path / checkpoint.BEST).is_dir():
+            tracker.log_checkpoint(folder.path / checkpoint.BEST, "best")
         for path in checkpoint.all_in(folder.path)[-1:]:
             tracker.log_checkpoint(path, "final")

@@ -20,6 +20,15 @@ class Pace:
     """Played, and not yet in a shard."""
     claimed_updates: int = 0
     """Being sampled or learned."""
+    passed_step: int = 0
+    """No milestone up to this step holds the workers back."""
+
+    @property
+    def milestone(self) -> int:
+        """The next step whose weights are wanted. Play stops there until they have been saved."""
+        periods = (self.config.eval.period_steps, self.config.checkpoint.period_steps)
+        multiples = [(self.passed_step // period + 1) * period for period in periods if period]
+        return min([self.config.total_steps, *multiples])
 
     @property
     def steps_per_update(self) -> float:
@@ -32,7 +41,7 @@ class Pace:
             ahead += max(0, int(self.counters.owed_steps - self.steps_per_update))
         if ahead > LEAD_ROUNDS * round_steps:
             return 0
-        return max(0, self.config.total_steps - self.counters.steps - self.playing_steps)
+        return max(0, self.milestone - self.counters.steps - self.playing_steps)
 
     def updates_allowed(self) -> int:
         return int(self.counters.owed_steps / self.steps_per_update + 1e-9) - self.claimed_updates

@@ -7,6 +7,7 @@ from distributed_rl.agent.network import check_network
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
+from distributed_rl.games import is_held_out
 from distributed_rl.runs import artifacts, checkpoint, files
 from distributed_rl.runs.checkpoint import Checkpoint, Counters
 from distributed_rl.runs.folder import RunFolder
@@ -36,7 +37,7 @@ def start(config: Config, spec: Spec, folder: RunFolder) -> Start:
 
     parent = checkpoint.read(artifacts.resolve(config.init_from))
     _check_fits(parent, config, spec, f"init_from={config.init_from}")
-    if seen := [game for game in config.held_out if game in parent.trained_on]:
+    if seen := [game for game in config.held_out if not is_held_out(game, parent.trained_on)]:
         raise InputError(f"{', '.join(seen)} cannot be held out: {config.init_from} trained on it")
     trained_on = list(dict.fromkeys(parent.trained_on + config.games))
     return Start(config, folder, Counters(), trained_on, parent.network)

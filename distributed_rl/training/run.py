@@ -15,6 +15,7 @@ from distributed_rl.agent.network import check_network
 from distributed_rl.config.loading import Source
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.errors import RunError
+from distributed_rl.evaluation.periodic import PeriodicEvaluation
 from distributed_rl.runs import checkpoint, mirror
 from distributed_rl.runs.folder import Row, RunFolder
 from distributed_rl.runs.settings import resolve
@@ -76,6 +77,7 @@ def train(
         if counters.steps >= resolved.total_steps:
             logger.info("%s has already reached total_steps=%s.", folder.path, resolved.total_steps)
             stopped_by = "total_steps"
+            _finish_evaluation(start, on_row)
         else:
             stopped_by = _run(start, spec, plan, began, on_row)
 
@@ -120,6 +122,19 @@ def _run(
             saved = checkpoint.all_in(folder.path)
             last = f"The last good checkpoint is {saved[-1]}" if saved else "There is no checkpoint"
             raise RunError(f"{error}\n{last}.") from error
+
+
+def _finish_evaluation(start: resume.Start, on_row: Callable[[Row], None]) -> None:
+    """A finished run may have been stopped while its last checkpoints were being scored."""
+    evaluation = PeriodicEvaluation(start.config, start.folder, start.counters.steps)
+    evaluation.offer(checkpoint.find(start.folder.path), is_last=True)
+    if evaluation.waiting:
+        with (
+            signals() as interrupted,
+            ray_session.connect(start.config.address),
+            open_outputs(start, on_row) as outputs,
+        ):
+            outputs.finish(None, True, interrupted)
 
 
 @contextlib.contextmanager

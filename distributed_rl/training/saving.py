@@ -4,14 +4,13 @@ import copy
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import ray
 
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import RunError
-from distributed_rl.runs import checkpoint, files
+from distributed_rl.runs import checkpoint
 from distributed_rl.runs.checkpoint import Checkpoint
 from distributed_rl.training.fleet import Actor, Fleet
 from distributed_rl.training.resume import Start, latest_whole_checkpoint
@@ -25,11 +24,11 @@ class Saver:
     """One checkpoint at a time. `on_saved` is called from `poll`, once it is on the disk."""
 
     def __init__(
-        self, start: Start, spec: Spec, fleet: Fleet, on_saved: Callable[[Path, Checkpoint], None]
+        self, start: Start, spec: Spec, fleet: Fleet, on_saved: Callable[[], None]
     ) -> None:
         self._start, self._spec, self._fleet, self._on_saved = start, spec, fleet, on_saved
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[tuple[Path, Checkpoint]] | None = None
+        self._writing: Future[checkpoint.Counters] | None = None
         self.busy = False
         self.saved_at = time.monotonic()
         self.saved_progress = (start.counters.steps, start.counters.updates)
@@ -60,19 +59,17 @@ class Saver:
             return
         writing, self._writing, self.busy = self._writing, None, False
         try:
-            path, saved = writing.result()
+            counters = writing.result()
         except (ray.exceptions.ObjectLostError, ray.exceptions.GetTimeoutError):
             return  # its node was lost meanwhile; the checkpoint is still due
         self.saved_at = time.monotonic()
-        self.saved_progress = (saved.counters.steps, saved.counters.updates)
-        self._on_saved(path, saved)
+        self.saved_progress = (counters.steps, counters.updates)
+        self._on_saved()
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _write(
-        self, counters: checkpoint.Counters, state: ray.ObjectRef
-    ) -> tuple[Path, Checkpoint]:
+    def _write(self, counters: checkpoint.Counters, state: ray.ObjectRef) -> checkpoint.Counters:
         config, run = self._start.config, self._start.folder.path
         network, training_state = ray.get(state, timeout=config.cluster.call_timeout_seconds)
         if not all(np.isfinite(array).all() for array in network.values()):
@@ -80,8 +77,5 @@ class Saver:
         saved = Checkpoint(
             config, self._spec, counters, self._start.trained_on, network, training_state
         )
-        path = checkpoint.path_for(run, counters.steps)
-        checkpoint.write(path, saved)
-        for old in checkpoint.all_in(run)[: -config.checkpoint.keep]:
-            files.remove(old)
-        return path, saved
+        checkpoint.write(checkpoint.path_for(run, counters.steps), saved)
+        return counters

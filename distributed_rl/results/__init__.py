@@ -1,0 +1,1 @@
+"""Episodes on record, and the figures that follow from them. Needs neither torch nor Ray."""

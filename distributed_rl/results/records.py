@@ -1,0 +1,100 @@
+"""Every episode that a run's checkpoints were scored on. docs/run-folder.md gives the format."""
+
+import collections
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from distributed_rl.results import migration
+from distributed_rl.runs import files
+
+RANDOM = "random"
+"""In place of a hash of weights: the policy that moves at random."""
+
+logger = logging.getLogger(__name__)
+
+
+class Series(NamedTuple):
+    """The episodes that one policy plays of one game, under one protocol and from one seed."""
+
+    step: int
+    weights: str
+    """Their hash: after a crash, a run may pass a step again with other weights."""
+    game: str
+    held_out: bool
+    protocol: str
+    """From `freeze`."""
+    seed: int
+
+    def at_random(self) -> Self:
+        return self._replace(step=0, weights=RANDOM, held_out=False)
+
+
+class Record(NamedTuple):
+    score: float
+    length: int
+    truncated: bool
+    planned: int
+    """How many episodes the evaluation that played it had asked for."""
+
+
+def freeze(protocol: Mapping[str, Any]) -> str:
+    return json.dumps(protocol, sort_keys=True)
+
+
+class Records:
+    """Lines are only ever appended, each in one write, so several processes may add to them."""
+
+    def __init__(self, run: Path) -> None:
+        self._file, self._is_writable = run / "eval" / "episodes.jsonl", True
+        self.episodes: dict[Series, dict[int, Record]] = collections.defaultdict(dict)
+        """By their number in the series."""
+        for line in self._lines(run):
+            try:
+                self._note(line | {"protocol": freeze(line["protocol"])})
+            except (KeyError, TypeError, ValueError) as error:
+                logger.warning("Skipped a damaged record in %s: %r", self._file, error)
+
+    def missing(self, series: Series, count: int) -> list[int]:
+        return [number for number in range(count) if number not in self.episodes[series]]
+
+    def first(self, series: Series, count: int) -> list[Record]:
+        return [self.episodes[series][number] for number in range(count)]
+
+    def finished(self, series: Series) -> list[Record]:
+        """Those of the largest evaluation that came to its end.
+
+        Short episodes end first, so what an unfinished evaluation has played is biased.
+        """
+        counts = {record.planned for record in self.episodes.get(series, {}).values()}
+        whole = [count for count in counts if not self.missing(series, count)]
+        return self.first(series, max(whole, default=0))
+
+    def add(self, series: Series, number: int, record: Record) -> None:
+        self.episodes[series][number] = record
+        line = series._asdict() | {"protocol": json.loads(series.protocol), "episode": number}
+        try:
+            if self._is_writable:
+                self._append(json.dumps(line | record._asdict()).encode())
+        except OSError as error:
+            self._is_writable = False
+            logger.warning("Episodes are not kept in %s: %s.", self._file.parent, error.strerror)
+
+    def _append(self, line: bytes) -> None:
+        self._file.parent.mkdir(exist_ok=True)
+        with self._file.open("a+b") as file:
+            last_byte = os.pread(file.fileno(), 1, max(0, file.tell() - 1))
+            is_torn = last_byte not in (b"", b"\n")  # by a full disk, or a crash of the machine
+            file.write(b"\n" * is_torn + line + b"\n")
+
+    def _lines(self, run: Path) -> Iterator[dict[str, Any]]:
+        yield from migration.episodes_in_results(run)
+        yield from files.read_json_lines(self._file)
+
+    def _note(self, line: dict[str, Any]) -> None:
+        series = Series(*(line[name] for name in Series._fields))
+        record = Record(*(kind(line[name]) for name, kind in Record.__annotations__.items()))
+        self.episodes[series][int(line["episode"])] = record

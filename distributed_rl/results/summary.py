@@ -1,0 +1,163 @@
+"""From episodes to figures. The table, the JSON, the report and W&B all show what these return."""
+
+import collections
+import itertools
+import json
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distributed_rl import games
+from distributed_rl.results import statistics
+from distributed_rl.results.records import Record, Series
+
+Document = dict[str, Any]
+GROUPS = {"seen": False, "held_out": True}
+MOST_IN_PAIRS = 6  # experiments, beyond which each is compared with the first alone
+
+
+class Score(NamedTuple):
+    """One checkpoint on one game."""
+
+    experiment: str
+    run: Path
+    series: Series
+    episodes: Sequence[Record]
+    random: Sequence[Record] = ()
+
+    @property
+    def mean(self) -> float:
+        return sum(episode.score for episode in self.episodes) / len(self.episodes)
+
+
+def split(scores: Iterable[Score], key: Callable[[Score], Hashable]) -> dict[Any, list[Score]]:
+    groups = collections.defaultdict(list)
+    for score in scores:
+        groups[key(score)].append(score)
+    return groups
+
+
+def latest(scores: Iterable[Score]) -> list[Score]:
+    groups = split(scores, lambda score: (score.experiment, score.run, score.series.game))
+    return [max(group, key=lambda score: score.series.step) for group in groups.values()]
+
+
+def columns(scores: Iterable[Score]) -> dict[str, list[Score]]:
+    """The scores that may be pooled, by label: an experiment's, at one step for each game."""
+    found = {}
+    for label, own in split(scores, lambda score: score.experiment).items():
+        by_rank = collections.defaultdict(list)
+        for seeds in split(own, _game).values():
+            steps = sorted({score.series.step for score in seeds}, reverse=True)
+            for score in seeds:
+                by_rank[steps.index(score.series.step)].append(score)
+        for _, part in sorted(by_rank.items()):
+            at = span(score.series.step for score in part)
+            found[f"{label}, step {at}" if len(by_rank) > 1 else label] = part
+    return found
+
+
+def compare(by_label: dict[str, list[Score]]) -> Document:
+    """Each column's summary, and the probability that one improves on another."""
+    pairs = list(itertools.combinations(by_label, 2))
+    if len(by_label) > MOST_IN_PAIRS:
+        pairs = pairs[: len(by_label) - 1]
+    improvement = []
+    for (group, held_out), (first, second) in itertools.product(GROUPS.items(), pairs):
+        sides = [[s for s in by_label[k] if s.series.held_out == held_out] for k in (second, first)]
+        shared = set.intersection(*({score.series.game for score in side} for side in sides))
+        if shared:
+            runs = [as_runs([s for s in side if s.series.game in shared]) for side in sides]
+            pair = {"experiment": second, "over": first, "group": group, "games": len(shared)}
+            improvement.append(pair | statistics.improvement(*runs))
+    experiments = {label: summarise(scores) for label, scores in by_label.items()}
+    return {"experiments": experiments, "improvement": improvement}
+
+
+def summarise(scores: Sequence[Score]) -> Document:
+    """Each game's figures and the aggregates, for one of the `columns`."""
+    seen = {score.series.game for score in scores if not score.series.held_out}
+    by_game = {}
+    for (game, held_out), seeds in split(scores, _game).items():
+        random = next((score for score in seeds if score.random), None)
+        by_game[f"{game} (held out)" if held_out and game in seen else game] = {
+            **{"game": game, "held_out": held_out, "step": seeds[0].series.step},
+            **_figures(seeds),
+            "runs": [str(score.run) for score in seeds],
+            "random": random and _figures([random._replace(episodes=random.random)]),
+        }
+    rated = normalized(scores)
+    groups = {name: [s for s in rated if s.series.held_out == h] for name, h in GROUPS.items()}
+    aggregates = {name: _aggregate(members) for name, members in groups.items() if members}
+    if aggregates:
+        first, *others = aggregates.values()
+        aggregates["all"] = _aggregate(rated) if others else first
+    fullest = max((score.series for score in scores), key=lambda series: len(series.protocol))
+    played = {"episodes": min(len(score.episodes) for score in scores), "seed": fullest.seed}
+    step = max(score.series.step for score in scores)
+    protocol = json.loads(fullest.protocol) | played
+    return {"step": step, "games": by_game, "aggregate": aggregates, "protocol": protocol}
+
+
+def history(scores: Iterable[Score]) -> list[Document]:
+    by_step = split(scores, lambda score: score.series.step)
+    return [summarise(by_step[step]) for step in sorted(by_step)]
+
+
+def normalized(scores: Iterable[Score]) -> list[Score]:
+    """Those that have a human score, on its scale. A game's default mode is the game itself."""
+    found = {}
+    for score in scores:
+        game = games.canonical(score.series.game)
+        if game in games.references():
+            values = statistics.human_normalized(game, np.array([e.score for e in score.episodes]))
+            episodes = [e._replace(score=v) for e, v in zip(score.episodes, values, strict=True)]
+            series = score.series._replace(game=f"{game}, held out: {score.series.held_out}")
+            found[score.run, game] = score._replace(series=series, episodes=episodes)
+    return list(found.values())
+
+
+def span(counts: Iterable[int]) -> str:
+    low, *others = sorted(set(counts))
+    return f"{low:,}–{others[-1]:,}" if others else f"{low:,}"
+
+
+def as_runs(scores: Iterable[Score]) -> list[statistics.Run]:
+    by_run = split(scores, lambda score: score.run)
+    return [{score.series.game: score.mean for score in own} for own in by_run.values()]
+
+
+def _game(score: Score) -> tuple[str, bool]:
+    """Agents that trained on a game are never pooled with agents that did not."""
+    return score.series.game, score.series.held_out
+
+
+def _figures(seeds: Sequence[Score]) -> Document:
+    series, means = seeds[0].series, [score.mean for score in seeds]
+    episodes = [episode for score in seeds for episode in score.episodes]
+    returns, mean = [episode.score for episode in episodes], float(np.mean(means))
+    # An environment's own time limit is part of its task. Only our frame cap cuts a game short.
+    cap = 0 if games.is_atari(series.game) else json.loads(series.protocol)["max_frames"]
+    return {
+        "mean": mean,
+        "interval": statistics.mean_interval(means if len(seeds) > 1 else returns),
+        "human_normalized": statistics.human_normalized(series.game, mean),
+        "capped": sum(each.truncated and cap in (0, each.length) for each in episodes),
+        "run_means": means,
+        "returns": returns,
+        "lengths": [episode.length for episode in episodes],
+    }
+
+
+def _aggregate(scores: Sequence[Score]) -> Document:
+    seeds = collections.Counter(score.series.game for score in scores).values()
+    resampled, units = "runs", as_runs(scores)
+    if max(seeds) == 1:
+        resampled = "episodes"
+        units = [{s.series.game: episode.score} for s in scores for episode in s.episodes]
+    measures = statistics.aggregate(units, are_episodes=resampled == "episodes")
+    has_interval = any(each["interval"] for each in measures.values())
+    counts = {"runs": min(seeds), "games": len(seeds)}
+    return counts | {"resampled": resampled if has_interval else None} | measures

@@ -1,0 +1,142 @@
+"""Lays a comparison out as tables, for the terminal and the report alike."""
+
+from collections.abc import Iterator
+
+from distributed_rl.config.env import EnvConfig
+from distributed_rl.intervals import Estimate
+from distributed_rl.results.statistics import MEASURES
+from distributed_rl.results.summary import GROUPS, Document, span
+from distributed_rl.tables import Table
+
+Summaries = dict[str, Document]
+"""By the experiment's label."""
+TITLES = {"seen": "Seen games", "held_out": "Held-out games"}
+MOST_GAMES_IN_ROW = 5
+
+
+def score(figures: Document | None) -> Estimate:
+    if not figures:
+        return Estimate(None)
+    return Estimate(figures["mean"], figures["interval"], len(figures["run_means"]) == 1)
+
+
+def normalized(figures: Document) -> Estimate:
+    return Estimate(figures["human_normalized"], style="z.3f")
+
+
+def overview(summaries: Summaries) -> Table:
+    rows = []
+    for label, summary in summaries.items():
+        played = summary["games"].values()
+        steps = span(game["step"] for game in played)
+        seeds = span(len(game["run_means"]) for game in played)
+        episodes = span(len(game["returns"]) // len(game["run_means"]) for game in played)
+        rows.append([label, steps, len(played), seeds, episodes])
+    header = ["Experiment", "Step", "Games", "Seeds", "Episodes"]
+    return Table("experiments", "What was evaluated. Episodes are of each seed.", header, rows)
+
+
+def by_game(summaries: Summaries) -> Iterator[Table]:
+    """A row for each game and a column for each experiment."""
+    for group, held_out in GROUPS.items():
+        cells: dict[str, Summaries] = {}
+        for label, summary in summaries.items():
+            for figures in summary["games"].values():
+                if figures["held_out"] == held_out:
+                    cells.setdefault(figures["game"], {})[label] = figures
+        is_rated = len(summaries) == 1 and group in next(iter(summaries.values()))["aggregate"]
+        rows = []
+        for game, row in cells.items():
+            randoms = {each["random"]["mean"] for each in row.values() if each["random"]}
+            random = Estimate(randoms.pop() if len(randoms) == 1 else None)
+            rows.append([game, *(score(row.get(label)) for label in summaries), random])
+            rows[-1] += [normalized(figures) for figures in row.values() if is_rated]
+        header = [TITLES[group], *summaries, "Random", *(["Human-normalised"] if is_rated else [])]
+        if rows:
+            yield Table(f"games-{group}", "Mean raw score.", header, rows)
+
+
+def aggregates(summaries: Summaries) -> Iterator[Table]:
+    for group, title in TITLES.items():
+        totals = {k: s["aggregate"][group] for k, s in summaries.items() if group in s["aggregate"]}
+        rows = [
+            [label, total["games"], total["runs"], *(_measure(total, name) for name in MEASURES)]
+            for label, total in totals.items()
+        ]
+        if sum(total["games"] * total["runs"] for total in totals.values()) > 1:
+            header = [f"{title}, human-normalised", "Games", "Seeds", *MEASURES.values()]
+            caption = "Over the games that have a human score: 0 is random play, 1 is human."
+            yield Table(f"aggregate-{group}", caption, header, rows)
+
+
+def by_step(label: str, history: list[Document]) -> Table:
+    """A row for each step. Many games are shown by their IQM alone."""
+    groups = [group for group in GROUPS if any(group in each["aggregate"] for each in history)]
+    games = list(dict.fromkeys(game for each in history for game in each["games"]))
+    games = [] if groups and len(games) > MOST_GAMES_IN_ROW else games
+    rows = [
+        [
+            each["step"],
+            span(len(game["run_means"]) for game in each["games"].values()),
+            len(each["games"]),
+            *(score(each["games"].get(game)) for game in games),
+            *(_measure(each["aggregate"].get(group), "iqm") for group in groups),
+        ]
+        for each in history
+    ]
+    iqms = [f"IQM, {group.replace('_', ' ')}" for group in groups]
+    return Table("steps", "", [f"{label}: step", "Seeds", "Games", *games, *iqms], rows, names=0)
+
+
+def _measure(total: Document | None, name: str) -> Estimate:
+    if not total:
+        return Estimate(None)
+    return Estimate(**total[name], over_episodes=total["resampled"] == "episodes", style="z.3f")
+
+
+def improvement(pairs: list[Document]) -> Iterator[Table]:
+    for group, title in TITLES.items():
+        rows = [
+            [
+                p["experiment"],
+                p["over"],
+                p["games"],
+                Estimate(p["value"], p["interval"], style=".2f"),
+            ]
+            for p in pairs
+            if p["group"] == group
+        ]
+        header = [title, "Against", "Games", "Probability of improvement"]
+        caption = "The probability that a run beats a run of the other, on a game that both played."
+        if rows:
+            yield Table(f"improvement-{group}", caption, header, rows, names=2)
+
+
+def notes(summaries: Summaries) -> Iterator[str]:
+    """What a reader must know to take the figures rightly."""
+    protocols = {label: describe_protocol(each["protocol"]) for label, each in summaries.items()}
+    if len(set(protocols.values())) == 1:
+        yield from set(protocols.values())
+    else:
+        yield from (f"{label}: {text}" for label, text in protocols.items())
+    played = [game for summary in summaries.values() for game in summary["games"].values()]
+    yield "Brackets are 95% intervals over seeds, given only where the scores show a spread."
+    if any(len(game["run_means"]) == 1 and game["interval"] for game in played):
+        yield "† One seed: the interval is over episodes. It describes that agent, not the method."
+    for label, summary in summaries.items():
+        capped = [
+            f"{game['capped']} of {len(game['returns'])} in {name}"
+            for name, game in summary["games"].items()
+            if game["capped"]
+        ]
+        if capped:
+            yield f"{label}: env.max_frames cut episodes short: {', '.join(capped)}."
+
+
+def describe_protocol(protocol: Document) -> str:
+    text = f"Raw scores at ε {protocol['epsilon']:g}"
+    if "frame_skip" in protocol:
+        text += f"; {EnvConfig.model_construct(**protocol).describe()}"
+        if protocol["max_frames"] != (standard := EnvConfig().max_frames):
+            text += f". The human and random references had a cap of {standard:,} frames"
+    return f"{text}."

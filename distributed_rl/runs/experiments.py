@@ -1,0 +1,80 @@
+"""Finds runs, groups them into experiments, and names each experiment by what sets it apart."""
+
+import collections
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from distributed_rl.config import loading
+from distributed_rl.config.fields import Role
+from distributed_rl.config.training import Config
+from distributed_rl.runs.folder import RunFolder
+
+MAX_LABEL = 48
+
+
+class Experiment(NamedTuple):
+    label: str
+    settings: dict[str, str]
+    """Those on which the experiments differ."""
+    runs: list[Path]
+
+
+def runs_in(path: Path) -> list[Path]:
+    """A run folder itself, or the runs in a folder of runs or of sweeps."""
+    if RunFolder(path).holds_run():
+        return [path]
+    files = [*path.glob("*/config.yaml"), *path.glob("*/*/config.yaml")]
+    return sorted(file.parent for file in files)
+
+
+def short_names(folders: Collection[Path]) -> dict[Path, str]:
+    root = os.path.commonpath([folder.parent for folder in folders]) if folders else ""
+    return {folder: str(folder.relative_to(root)) for folder in folders}
+
+
+def group(configs: Mapping[Path, Config]) -> list[Experiment]:
+    """Runs that differ only in seed, game, length or where they ran are one experiment."""
+    groups = collections.defaultdict(list)
+    for run, config in configs.items():
+        groups[tuple(_defining(config).items())].append(run)
+    every = [dict(settings) for settings in groups]
+    names, found = short_names(configs), []
+    for settings, runs in zip(every, groups.values(), strict=True):
+        own = {k: v for k, v in settings.items() if any(other[k] != v for other in every)}
+        found.append(Experiment(_label(own, runs, names), own, runs))
+    counts = collections.Counter(each.label for each in found)
+    return [
+        each._replace(label=f"{each.label} ({number})") if counts[each.label] > 1 else each
+        for number, each in enumerate(found, 1)
+    ]
+
+
+def _defining(config: Config) -> dict[str, str]:
+    free = loading.tagged(Config, *Role)
+    settings = {k: v for k, v in loading.flatten(config.model_dump()).items() if k not in free}
+    # Which game a run plays is free, but to share a network among games is another method.
+    settings["games"] = sorted(config.games) if len(config.games) > 1 else "one a run"
+    return {key: _as_text(value) for key, value in settings.items()}
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return "+".join(map(str, value))
+    return "unset" if value is None else str(value)
+
+
+def _label(differing: dict[str, str], runs: list[Path], names: dict[Path, str]) -> str:
+    """The settings if they are few; else what the folders' names have in common."""
+    by_settings = ", ".join(f"{key}={value}" for key, value in differing.items())
+    if 0 < len(by_settings) <= MAX_LABEL:
+        return by_settings
+    name = names[runs[0]]
+    if len(runs) > 1:
+        separators = "/," if ",seed=" in name else "/,_-"  # a sweep's names are comma lists
+        words = [re.split(f"(?=[{separators}])", names[run]) for run in runs]
+        shared = [word for word in words[0] if all(word in others for others in words)]
+        name = re.sub(r",seed=\d+", "", "".join(shared)).strip("/,_-") or runs[0].parent.name
+    return name if len(name) <= MAX_LABEL else f"{name[: MAX_LABEL - 1]}…"
