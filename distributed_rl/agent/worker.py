@@ -92,6 +92,7 @@ class Worker:
         dtype = compute_dtype(config, spec, device)
         self._infer = Inference(config, spec, device, dtype, exploring=True)
         self._version = -1
+        self._left_over: Segments | None = None
         seeds = self._rng.choice(2**31 - 1, len(games), replace=False)
         # With two groups, one steps while the other's actions are chosen. On a single core there
         # is nothing to overlap, and one larger batch is faster.
@@ -111,7 +112,7 @@ class Worker:
             self._version = version
         episodes: list[Episode] = []
         inference_seconds = 0.0
-        while not self._groups[0][1].writer.full:
+        while self._left_over is None and not self._groups[0][1].writer.full:
             for rows, group in self._groups:
                 observation = group.observe(epsilon[rows], episodes)
                 started = time.perf_counter()
@@ -126,10 +127,15 @@ class Worker:
         return report, segments
 
     def _cut(self, max_steps: int) -> Segments:
-        cuts = [group.writer.cut() for _, group in self._groups]
+        """Steps beyond `max_steps` are left over for the next call, which then plays none."""
+        left_over = self._left_over
+        cuts = [left_over] if left_over else [group.writer.cut() for _, group in self._groups]
         segments = Segments(*map(np.concatenate, zip(*cuts, strict=True))) if cuts[1:] else cuts[0]
         is_step = segments.priority != 0
         is_step &= is_step.cumsum().reshape(is_step.shape) <= max_steps
+        rest = segments._replace(priority=np.where(is_step, 0, segments.priority))
+        rows = rest.priority.any(1)
+        self._left_over = Segments(*(field[rows] for field in rest)) if rows.any() else None
         first = segments.priority if self._first_priority == "worker" else np.float32(np.inf)
         segments = segments._replace(priority=np.where(is_step, first, 0))
         if not (used := is_step.any(1)).all():

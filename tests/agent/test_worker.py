@@ -109,6 +109,18 @@ def test_a_worker_stops_at_the_steps_it_was_given(configure):
     assert report.steps == segments.steps == 40
 
 
+def test_steps_beyond_those_come_with_the_next_calls(configure):
+    config = configure(games="CartPole-v1")
+
+    def steps(results):
+        return [s.reward[s.priority != 0].tolist() for _, s in results]
+
+    whole = steps(collect(config, config.games * 4, 2))
+    pieces = steps(collect(config, config.games * 4, 4, max_steps=50))
+    assert pieces[0] + pieces[1] + pieces[2] == whole[0]
+    assert pieces[3] == whole[1][:50]
+
+
 def test_epsilon_is_the_chance_of_a_uniform_legal_action():
     q, legal = np.tile([0.0, 1.0, -np.inf, 0.5], (30_000, 1)), np.array([True, True, False, True])
     actions = exploration.epsilon_greedy(q, legal, np.full(30_000, 0.3), np.random.default_rng(0))
