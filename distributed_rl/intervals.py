@@ -31,13 +31,13 @@ class Estimate(NamedTuple):
     over_episodes: bool = False
     """Marks with a † an interval that describes one checkpoint, and not the method."""
     style: str | None = None
-    """A format for the numbers. Unset: one to three decimals, by the value's size."""
+    """A format for the numbers. Unset: up to three decimals, fewer for larger values."""
 
     def __str__(self) -> str:
         if self.value is None:
             return "–"
-        size = abs(self.value)
-        style = self.style or ("z,.1f" if size >= 10 else "z.2f" if size >= 1 else "z.3f")
+        decimals = sum(abs(self.value) < size for size in (1, 10, 1000))
+        style = self.style or f"z,.{decimals}f"
         if not self.interval:
             return f"{self.value:{style}}"
         low, high = self.interval

@@ -83,7 +83,10 @@ def to_csv(rows: list[list[Any]]) -> str:
     """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
 
     def guarded(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) else cell
+        if not isinstance(cell, str):
+            return cell
+        cell = cell.replace("\r", "\n")  # the writer would not quote it
+        return f"'{cell}" if re.match(r"\s*[=+@-]", cell) else cell
 
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(guarded, row) for row in rows)

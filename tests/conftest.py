@@ -1,4 +1,7 @@
+import json
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -24,3 +27,22 @@ def local_ray():
 def configure():
     """`configure("classic", {"learner.lr": 1}, seed=2)` gives the settings that these stack to."""
     return lambda *sources, **settings: loading.load(Config, [*sources, settings])
+
+
+@pytest.fixture
+def read_back():
+    """The records of each offline run file in a run folder, oldest file first, by type."""
+
+    def read(folder):
+        parts = []
+        for file in folder.glob("wandb/offline-run-*/*.wandb"):
+            command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
+            part = {"files_in": file.parent / "files"}
+            for record in map(json.loads, subprocess.check_output(command).splitlines()):
+                part.setdefault(record["type"], []).append(record.get(record["type"]))
+            part["rows"] = [each["item"] for each in part.get("history", [])]
+            part["axes"] = {m["name"]: m.get("step_metric") for m in part.get("metric", [])}
+            parts.append(part)
+        return sorted(parts, key=lambda part: part["files_in"].stat().st_mtime_ns)
+
+    return read

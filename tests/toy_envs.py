@@ -59,6 +59,22 @@ class Direction(gymnasium.Env):
         return picture
 
 
+class Lever(gymnasium.Env):
+    """One of two levers pays 1. No agent can be good at both the left and the right game."""
+
+    observation_space = spaces.Discrete(1)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, paying):
+        self.paying = paying
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action == self.paying), False, False, {}
+
+
 class Buggy(Ring):
     steps = 0
 
@@ -82,5 +98,7 @@ class Explosive(Ring):
 
 gymnasium.register("Ring-v0", Ring, max_episode_steps=3)
 gymnasium.register("Direction-v0", Direction)
+gymnasium.register("Left-v0", Lever, max_episode_steps=20, kwargs={"paying": 0})
+gymnasium.register("Right-v0", Lever, max_episode_steps=20, kwargs={"paying": 1})
 gymnasium.register("Buggy-v0", Buggy)
 gymnasium.register("Explosive-v0", Explosive, max_episode_steps=3)

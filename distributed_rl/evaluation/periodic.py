@@ -94,7 +94,7 @@ class PeriodicEvaluation:
         plan = Plan(EvalConfig(**settings, seed=config.seed, random=False))
         plan.add(self.waiting[0], saved, games)
         slots = cores or config.eval.tasks
-        return plan, Tasks(plan.jobs(), BATCH_SIZE, slots, cpus=0, background=not cores)
+        return plan, Tasks(plan.jobs(), BATCH_SIZE, slots, background=not cores)
 
     def _conclude(self, plan: Plan) -> Row:
         row = export.metrics(summary.summarise(plan.scores({self._run: ""})))

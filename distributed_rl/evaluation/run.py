@@ -72,7 +72,9 @@ def compare_checkpoints(given: Reference | Sequence[Reference], config: EvalConf
         document = comparison["experiments"][label]
         document |= _particulars(every, plan, config, seconds)
         _track(label, own[0], comparison, plan, config)
-    for run, own in summary.split(scores, lambda score: score.run).items():
+    # A run keeps its own figures alone: pooled ones would mislead whoever finds them there.
+    parts = summary.split(scores, lambda s: (s.run, config.all_checkpoints or s.series.step))
+    for (run, _), own in parts.items():
         kept = summary.summarise(summary.latest(own)) | _particulars(own, plan, config, seconds)
         export.keep(kept, run)
     return comparison | {"seconds": seconds}

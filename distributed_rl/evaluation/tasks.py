@@ -29,18 +29,14 @@ class Job(NamedTuple):
 
 class Tasks:
     def __init__(
-        self,
-        jobs: Sequence[Job],
-        batch_size: int,
-        cores: int,
-        cpus: int = 1,
-        background: bool = False,
+        self, jobs: Sequence[Job], batch_size: int, cores: int, background: bool = False
     ) -> None:
-        """Each task reserves `cpus`. In the `background`, it yields the CPU to other processes."""
+        """In the `background`, `cores` tasks reserve nothing, and yield the CPU to the rest."""
         self._running: dict[Any, Job] = {}
-        self._limit = 2 * cores if cpus else cores  # Ray queues those that reserve a CPU
+        self._limit = cores
         # A process cannot raise its priority again, so a background one serves a single task.
-        self._task: Any = ray.remote(num_cpus=cpus, max_calls=int(background))(_play_share)
+        remote = ray.remote(num_cpus=0, max_calls=1) if background else ray.remote(num_cpus=1)
+        self._task: Any = remote(_play_share)
         self._waiting = self._shares(jobs, batch_size, cores, background)
         self._submit()
 

@@ -170,7 +170,11 @@ def _read_progress(trial: Trial) -> None:
         return
     solved = has_reached(config.stop_at_return, counters["recent_returns"])
     left = config.max_minutes and config.max_minutes - counters["seconds"] / 60
-    if counters["steps"] >= config.total_steps or solved or (left is not None and left <= 0):
+    if counters["steps"] >= config.total_steps:
+        scored = RunFolder(trial.run_dir).last_row().get("eval/step")
+        if not config.eval.period_steps or scored == counters["steps"]:
+            trial.status = "finished"
+    elif solved or (left is not None and left <= 0):
         trial.status = "finished"
     elif left:
         trial.settings["max_minutes"] = left

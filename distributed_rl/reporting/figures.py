@@ -52,13 +52,14 @@ def gather(runs: dict[Path, Run], labels: dict[Path, str], scores: list[Score]) 
 
 def over_games(seeds: Seeds, columns: dict[str, list[Score]]) -> list[Figure]:
     iqms = []
-    titles = {"seen": "Seen games", "held out": "Held-out games", "frames": "Training episodes"}
+    titles = {"seen": "Seen games", "held out": "Held-out games", "frames": "Seen games"}
     for chart, title in titles.items():
         lines = {
             k: curves.iqm(each, is_exact=chart != "frames") for k, each in seeds[chart].items()
         }
         if drawn := {label: line for label, line in lines.items() if len(line.x) > 1}:
-            iqms.append(Panel(title, "frames", "human-normalised IQM", drawn))
+            source = "training episodes" if chart == "frames" else "evaluation"
+            iqms.append(Panel(f"{title}: {source}", "frames", "human-normalised IQM", drawn))
     profiles = []
     for held_out, title in (False, titles["seen"]), (True, titles["held out"]):
         rated = {

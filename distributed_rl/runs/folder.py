@@ -71,6 +71,10 @@ class RunFolder:
         """The history, without a last line that is still being written."""
         return [self._parse(line) for line in self._lines()]
 
+    def last_row(self) -> Row:
+        """Empty if there is none."""
+        return self._parse((self._lines() or ["{}"])[-1])
+
     def rewind(self, step: int) -> None:
         """Moves rows after `step`, which a resume is about to play again, to abandoned.jsonl."""
         kept: list[str] = []

@@ -71,6 +71,7 @@ class Mirror:
             is_step = bool(_STEP_FOLDER.fullmatch(name))
             if is_step and theirs.pop(name, None):
                 store.write_index(index)
+                store.prune(keep=theirs)  # it may have lost a file
             try:
                 for file, stamp in ours[name].items():
                     if theirs.get(name, {}).get(file) != stamp:

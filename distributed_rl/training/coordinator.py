@@ -65,7 +65,7 @@ class Coordinator:
             self._metrics.since = time.monotonic()
             reason = self._train(outside_reason)
             self._stop(is_over=not reason.startswith("SIG"), interrupted=interrupted)
-            return reason
+            return interrupted() or reason
         finally:
             self._saver.close()
 

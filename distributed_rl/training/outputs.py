@@ -45,7 +45,7 @@ class Outputs:
                 scores = self._evaluation.finish(interrupted)
         finally:
             if row or scores:
-                self._write(row or _axes((self._folder.rows() or [{}])[-1]), scores)
+                self._write(row or _axes(self._folder.last_row()), scores)
         self.saved()
 
     def close(self) -> None:

@@ -76,8 +76,7 @@ def train(
         counters = start.counters
         if counters.steps >= resolved.total_steps:
             logger.info("%s has already reached total_steps=%s.", folder.path, resolved.total_steps)
-            stopped_by = "total_steps"
-            _finish_evaluation(start, on_row)
+            stopped_by = _finish_evaluation(start, on_row) or "total_steps"
         else:
             stopped_by = _run(start, spec, plan, began, on_row)
 
@@ -124,17 +123,19 @@ def _run(
             raise RunError(f"{error}\n{last}.") from error
 
 
-def _finish_evaluation(start: resume.Start, on_row: Callable[[Row], None]) -> None:
-    """A finished run may have been stopped while its last checkpoints were being scored."""
+def _finish_evaluation(start: resume.Start, on_row: Callable[[Row], None]) -> str | None:
+    """Scores what a stop left unscored in a finished run. Returns any signal that stops this."""
     evaluation = PeriodicEvaluation(start.config, start.folder, start.counters.steps)
     evaluation.offer(checkpoint.find(start.folder.path), is_last=True)
-    if evaluation.waiting:
-        with (
-            signals() as interrupted,
-            ray_session.connect(start.config.address),
-            open_outputs(start, on_row) as outputs,
-        ):
-            outputs.finish(None, True, interrupted)
+    if not evaluation.waiting:
+        return None
+    with (
+        signals() as interrupted,
+        ray_session.connect(start.config.address),
+        open_outputs(start, on_row) as outputs,
+    ):
+        outputs.finish(None, True, interrupted)
+        return interrupted()
 
 
 @contextlib.contextmanager

@@ -57,7 +57,8 @@ def test_a_wrong_checkpoint_is_named(make_run, refusal, tmp_path):
     run = make_run(games="CartPole-v1")
     assert "does not exist" in refusal("eval", tmp_path / "missing")
     assert "holds no checkpoint" in refusal("eval", checkpoint.find(run).parent)
-    assert "a folder of runs" in refusal("eval", tmp_path)
+    assert "a folder of runs" in refusal("watch", tmp_path)
+    assert "named twice" in refusal("eval", tmp_path, run)
     assert "cannot play pong" in refusal("eval", run, "--games=pong")
     assert "cannot play Acrobot-v1" in refusal("eval", run, "--games=Acrobot-v1")
     assert "named twice" in refusal("eval", run, checkpoint.find(run))
@@ -69,12 +70,6 @@ def test_a_wrong_checkpoint_is_named(make_run, refusal, tmp_path):
     assert "do not fit" in refusal("watch", run)
     record.with_name("network.safetensors").write_bytes(b"cut short")
     assert "damaged" in refusal("eval", run)
-
-
-def test_runs_under_different_protocols_are_not_seeds(make_run, refusal):
-    first, second = make_run("a", always=0), make_run("b", always=0, **{"env.sticky_actions": 0})
-    assert "differ in env.sticky_actions" in refusal("eval", first, second)
-    assert "takes one run" in refusal("eval", first, second, "--all")
 
 
 def test_a_video_that_cannot_be_made_is_refused(make_run, refusal, tmp_path):

@@ -1,7 +1,7 @@
 import base64
-import json
-from html.parser import HTMLParser
-from xml.etree import ElementTree
+import csv
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,36 +11,12 @@ from distributed_rl.baselines.run import baseline
 from distributed_rl.cli.main import main
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
-from distributed_rl.reporting import curves, reading
+from distributed_rl.reporting import charts, curves, reading
 from distributed_rl.reporting import run as report_module
-from distributed_rl.reporting.curves import Curve
+from distributed_rl.reporting.curves import Curve, Seed
 from distributed_rl.reporting.run import report
-from distributed_rl.runs import files
 from distributed_rl.runs.folder import RunFolder
-
-
-class Page(HTMLParser):
-    """What a browser would find: tags, addresses, table rows, and the text in each figure."""
-
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.addresses, self.rows, self.figures, self.text = set(), [], [], {}, ""
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        attributes = dict(attributes)
-        self.tags.add(tag)
-        self.addresses += [attributes[key] for key in ("src", "href") if key in attributes]
-        if tag == "tr":
-            self.rows.append([])
-        if "svg" in attributes.get("src", "")[:20]:
-            svg = ElementTree.fromstring(base64.b64decode(attributes["src"].split(",")[1]))
-            self.figures[attributes["alt"]] = [text.text for text in svg.findall(".//{*}text")]
-
-    def handle_data(self, data):
-        self.text += data
-        if self.lasttag in ("td", "th") and data.strip():
-            self.rows[-1].append(data)
+from tests.made_up import Page, scored_run
 
 
 def make_run(path, returns=(-21, -10, 5), game="pong", **settings):
@@ -53,29 +29,50 @@ def make_run(path, returns=(-21, -10, 5), game="pong", **settings):
     return folder
 
 
-def add_evaluation(folders, returns, step=750_000, sticky=0.25):
-    """`returns` is by game, then by run."""
-    games = {
-        game: {"held_out": game != "pong", "returns": np.ravel(each).tolist(), "random": None}
-        for game, each in returns.items()
-    }
-    document = {
-        "checkpoints": [{"path": str(f.path / "checkpoints/x"), "step": step} for f in folders],
-        "protocol": Config().env.model_dump() | {"epsilon": 0.001, "sticky_actions": sticky},
-        "games": games,
-    }
-    for folder in folders:
-        name = f"{step}-{sticky}.json"
-        files.write_text(folder.path / "eval" / name, json.dumps(document))
+@pytest.fixture
+def drawn(monkeypatch):
+    """The curves that the report draws, by their panel's title and axes, and then by label."""
+    found, draw = {}, charts.draw
+
+    def watched(panels, *arguments):
+        found.update({(each.title, each.x_label, each.y_label): each.curves for each in panels})
+        return draw(panels, *arguments)
+
+    monkeypatch.setattr(charts, "draw", watched)
+    return found
 
 
-def test_seeds_give_a_mean_and_a_band_as_far_as_each_has_come():
+@pytest.mark.parametrize(("is_finished", "complete"), [(False, 2), (True, 3)])
+def test_a_band_is_an_interval_and_needs_three_seeds(is_finished, complete):
     x = np.array([1.0, 2, 3])
-    curve = curves.over_seeds([Curve(x, 10 * x), Curve(x, 20 * x), Curve(x[:2], 60 * x[:2])])
+    each = [Curve(x, 10 * x), Curve(x, 20 * x), Curve(x[:2], 60 * x[:2])]
+    curve = curves.over_seeds([Seed(None, "pong", c, is_finished) for c in each], is_exact=False)
 
     assert curve.y.tolist() == [30, 60, 45]
-    assert (curve.low.tolist(), curve.high.tolist()) == ([10, 20, 30], [60, 120, 60])
-    assert curve.complete == 2
+    expected = scipy.stats.ttest_1samp([10, 20, 60], 0).confidence_interval()
+    assert (curve.low[0], curve.high[0]) == pytest.approx(expected)
+    assert np.isnan(curve.low[2])
+    assert curve.complete == complete
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_finished"),
+    [
+        ({"total_steps": 750_000}, True),
+        ({"max_minutes": 25}, True),
+        ({"stop_at_return": 5}, True),
+        ({}, False),
+    ],
+)
+def test_finished_runs_are_not_drawn_as_unfinished(tmp_path, drawn, ending, is_finished):
+    make_run(tmp_path / "a", (-21, -10, 5), **ending)
+    make_run(tmp_path / "b", (-21, -15, -9, 5), seed=1, **ending)
+    page = Page(report(tmp_path, out=tmp_path / "r.html"))
+
+    for axis in "frames", "time":
+        (curve,) = drawn["pong", axis, "return"].values()
+        assert (curve.complete == len(curve.x)) == is_finished
+    assert {row[5] for row in page.tables["runs"][1:]} == {"yes" if is_finished else "no"}
 
 
 def test_smoothing_weighs_each_row_by_its_episodes(tmp_path):
@@ -84,7 +81,7 @@ def test_smoothing_weighs_each_row_by_its_episodes(tmp_path):
         row = {"global_step": frames, "frames": frames, "wall_time": frames, "episodes": episodes}
         folder.append(row | {"returns/pong": score})
 
-    ((run,), _) = reading.read_all([folder.path])
+    (run,) = reading.read_all([folder.path])[0].values()
 
     assert run.curves["frames", "pong"].y.tolist() == [6, 1]
 
@@ -96,43 +93,95 @@ def test_dopamine_is_cut_to_the_length_of_the_runs():
     assert curve.y[[0, -1]] == pytest.approx([-20.35, (-15.36 - 4.93) / 2])
 
 
-@pytest.mark.parametrize(("sticky", "drawn"), [(0.25, True), (0, False)])
-def test_dopamine_is_drawn_and_credited_only_under_its_protocol(tmp_path, sticky, drawn):
+@pytest.mark.parametrize(("sticky", "is_drawn"), [(0.25, True), (0, False)])
+def test_dopamine_is_drawn_and_credited_only_under_its_protocol(tmp_path, sticky, is_drawn):
     make_run(tmp_path / "a", env={"sticky_actions": sticky})
     page = Page(report(tmp_path, out=tmp_path / "r.html"))
 
-    assert ("Dopamine Rainbow" in page.figures["return"]) == drawn
-    assert ("Castro et al. 2018" in page.text) == drawn
+    assert ("Dopamine Rainbow" in page.figures["return"]) == is_drawn
+    assert ("Castro et al. 2018" in page.text) == is_drawn
     assert {"frames", "minutes"} <= set(page.figures["return"])
 
 
-def test_experiments_are_told_apart_by_their_settings_and_not_by_seeds(tmp_path):
+def test_experiments_are_told_apart_by_their_settings_and_not_by_seeds_or_workers(tmp_path):
     for steps in 1, 3:
         for seed in 0, 1:
-            make_run(tmp_path / f"{steps}-{seed}", seed=seed, learner={"n_step": steps})
+            make_run(
+                tmp_path / f"{steps}-{seed}",
+                seed=seed,
+                learner={"n_step": steps},
+                workers={"count": 1 + seed},
+            )
     page = Page(report(tmp_path, out=tmp_path / "r.html"))
 
     labels = ["learner.n_step=1", "learner.n_step=3"]
     assert [text for text in page.figures["return"] if "=" in text] == labels
     assert page.rows[:3] == [["Setting", *labels], ["learner.n_step", "1", "3"], page.rows[2]]
-    progress = ["750,000 of 50,000,000", "0:25:00", "500", "5.0", "0"]
+    progress = ["750,000", "no", "0:25:00", "500", "5.00", "0"]
     assert page.rows[-1] == ["3-1", labels[1], "pong", "1", *progress]
 
 
-def test_evaluations_pool_over_seeds_but_never_over_protocols_or_steps(tmp_path):
-    folders = [make_run(tmp_path / f"run-{seed}", seed=seed) for seed in range(3)]
-    add_evaluation(folders, {"pong": [[-20, -20]] * 3}, step=10)
-    returns = {"pong": [[9, 11], [12, 12], [16, 18]], "qbert": [[1, 1]] * 3, "alien": [[1, 1]] * 3}
-    add_evaluation(folders, returns)
-    add_evaluation(folders[:1], {"pong": [[20, 21]]}, sticky=0)
+def test_evaluations_pool_over_seeds_but_never_over_protocols_or_steps(tmp_path, drawn):
+    for seed, returns in enumerate([[9, 11], [12, 12], [16, 18]]):
+        scored_run(tmp_path / f"run-{seed}", {"pong": [-20, -20]}, step=10, seed=seed)
+        scored_run(tmp_path / f"run-{seed}", {"pong": returns}, step=20, seed=seed)
+    scored_run(tmp_path / "run-0", {"pong": [20, 21]}, step=20, protocol={"sticky_actions": 0})
+    for step in 10, 15:
+        scored_run(tmp_path / "run-3", {"pong": [0, 0]}, step=step, seed=3)
     page = Page(report(tmp_path, out=tmp_path / "r.html"))
 
     low, high = scipy.stats.ttest_1samp([10, 12, 17], 0).confidence_interval()
-    alone, pooled = sorted((row for row in page.rows if row[0] == "pong"), key=lambda row: row[3])
-    score, normalized = f"13.0 [{low:.1f}, {high:.1f}]", f"{(13 + 20.7) / (14.6 + 20.7):.3f}"
-    assert pooled == ["pong", "run", "750,000", "3", "2", score, "-", normalized]
-    assert alone[3] == "1" and alone[5].startswith("20.5 [")
-    assert page.text.index("Seen games") < page.text.index("Held-out games together")
+    assert dict(zip(*page.tables["games-seen"], strict=True)) == {
+        "Seen games": "pong",
+        "run, step 20": f"13.0 [{low:.1f}, {high:.1f}]",
+        "run, step 15": "0.000",
+        "run, sticky_actions=0.0": "20.5 [14.1, 26.9]†",
+        "Random": "–",
+    }
+    curve = drawn["pong", "frames", "score"]["run"]
+    assert (curve.x.tolist(), curve.y.tolist()) == ([40, 80], [-15, 13])  # one seed has step 15
+
+
+def test_an_unfinished_evaluation_is_left_out(tmp_path):
+    scored_run(tmp_path / "a", {"pong": [1, 2]}, step=10)
+    scored_run(tmp_path / "a", {"pong": [-21, -21]}, step=20, planned=30)
+    page = Page(report(tmp_path, out=tmp_path / "r.html"))
+
+    assert page.tables["experiments"][1] == ["a", "10", "1", "1", "2"]
+
+
+def test_the_answer_comes_first_and_everything_is_exported(tmp_path, drawn):
+    rng, levels = np.random.default_rng(0), {"pong": (-20.7, 14.6), "boxing": (0.1, 12.1)}
+    scores = rng.uniform(size=(2, 2, 2, 3))  # [experiments, steps, games, seeds]
+    for (kind, step, number, seed), score in np.ndenumerate(scores):
+        game, (random, human) = list(levels.items())[number]
+        returns = {game: [random + score * (human - random)]}
+        settings = {"seed": seed, "learner.n_step": 1 + kind}
+        scored_run(tmp_path / f"{kind}{game}{seed}", returns, 100 + 100 * step, **settings)
+    out = tmp_path / "paper"
+    page = Page(report(tmp_path, out=out))
+
+    assert page.order[:5] == ["aggregate-seen", "iqm", "profiles", "improvement-seen", "games-seen"]
+    names = [f"{name}.{suffix}" for name in page.tables for suffix in ("csv", "tex")]
+    names += [f"{name}.{suffix}" for name in page.figures for suffix in ("svg", "pdf")]
+    assert {file.name for file in out.iterdir()} == {"report.html", *names}
+    assert (out / "iqm.pdf").read_bytes().startswith(b"%PDF")
+
+    iqms = scipy.stats.trim_mean(scores.reshape(2, 2, -1), 0.25, axis=-1)
+    rows = list(csv.DictReader((out / "aggregate-seen.csv").read_text().splitlines()))
+    lines = drawn["Seen games: evaluation", "frames", "human-normalised IQM"]
+    profiles = drawn["Seen games", "human-normalised score τ", "share above τ"]
+    for kind, (row, line) in enumerate(zip(rows, lines.values(), strict=True)):
+        assert (line.x.tolist(), line.y) == ([400, 800], pytest.approx(iqms[kind]))
+        last = [line.y[-1], line.low[-1], line.high[-1]]
+        assert [float(row[key]) for key in ("IQM", "IQM low", "IQM high")] == pytest.approx(last)
+        profile = profiles[f"learner.n_step={1 + kind}"]
+        assert profile.y.tolist() == [(scores[kind, 1] > x).mean() for x in profile.x]
+
+
+def test_a_report_needs_neither_torch_nor_ray():
+    code = "import sys, distributed_rl.reporting.run; print({'torch', 'ray'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_a_run_in_progress_or_just_begun_is_reported(tmp_path):
@@ -141,7 +190,7 @@ def test_a_run_in_progress_or_just_begun_is_reported(tmp_path):
         print('{"global_step": 99', end="", file=file, flush=True)
         page = Page(report(tmp_path, out=tmp_path / "r.html"))
 
-    assert [row[4] for row in page.rows[1:]] == ["750,000 of 50,000,000", "0 of 50,000,000"]
+    assert [row[4] for row in page.rows[1:]] == ["750,000", "0"]
     assert "No episode" in Page(report(tmp_path / "new", out=tmp_path / "r.html")).text
 
 
@@ -190,6 +239,8 @@ def test_baselines_share_a_panel_with_dqn_on_the_same_environment(tmp_path):
         (["a/videos"], "holds no run"),
         (["broken"], "cannot read the run"),
         (["a", "--out=a/config.yaml"], "must name an .html file"),
+        (["a", "--out=paper.pdf"], "must name an .html file"),
+        (["a", "--out=a/config.yaml/paper"], "cannot write"),
         (["a", "--out=a/config.yaml/r.html"], "cannot write"),
     ],
 )

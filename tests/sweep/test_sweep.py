@@ -13,6 +13,7 @@ from distributed_rl.jobs.sweep import share_out, sweep
 from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.training.nodes import Node
+from tests.made_up import scored_run
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +106,14 @@ def test_max_minutes_is_a_budget_and_an_old_share_is_forgotten(configure, tmp_pa
     assert (trial().status, trial().config.cluster.cpus) == ("waiting", None)
     assert trial(max_minutes=5).settings["max_minutes"] == 3
     assert trial(max_minutes=2).status == trial(stop_at_return=3).status == "finished"
+
+
+def test_a_run_is_not_finished_until_its_last_checkpoint_is_scored(tmp_path):
+    run = scored_run(tmp_path / "s" / "pong,seed=0", {"pong": []}, step=20_000, total_steps=20_000)
+
+    assert sweep(run_dir="s", dry_run=True).trials[0].status == "waiting"
+    RunFolder(run).append({"global_step": 20_000, "eval/step": 20_000})
+    assert sweep(run_dir="s", dry_run=True).trials[0].status == "finished"
 
 
 def test_ctrl_c_checkpoints_and_the_next_sweep_finishes_what_is_missing(tmp_path, capsys):

@@ -4,8 +4,6 @@ import json
 import os
 import re
 import socket
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -32,25 +30,6 @@ def no_account(monkeypatch, tmp_path):
 def api_key(no_account, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     return KEY
-
-
-@pytest.fixture
-def read_back():
-    """The records of each offline run file in a run folder, oldest file first, by type."""
-
-    def read(folder):
-        parts = []
-        for file in folder.glob("wandb/offline-run-*/*.wandb"):
-            command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
-            part = {"files_in": file.parent / "files"}
-            for record in map(json.loads, subprocess.check_output(command).splitlines()):
-                part.setdefault(record["type"], []).append(record.get(record["type"]))
-            part["rows"] = [each["item"] for each in part.get("history", [])]
-            part["axes"] = {m["name"]: m.get("step_metric") for m in part.get("metric", [])}
-            parts.append(part)
-        return sorted(parts, key=lambda part: part["files_in"].stat().st_mtime_ns)
-
-    return read
 
 
 @pytest.fixture

@@ -157,23 +157,18 @@ def test_an_evaluation_joins_the_group_with_its_table_and_video(folder, read_bac
         stream = container.add_stream("libx264", 1, width=16, height=16)
         frame = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))
         container.mux([*stream.encode(frame), *stream.encode()])
-    scores = {"mean": 2.0, "interval": [1.0, 3.0], "human_normalized": 0.6, "returns": [1, 3]}
-    document = {
-        "step": 8,
-        "games": {"pong": scores | {"held_out": False}, "qbert": scores | {"held_out": True}},
-        "aggregate": {"seen": {"runs": 1, "iqm": {"value": 0.6}}},
-    }
+    rows = [{"eval/step": 8, "eval/held_out/qbert": 2, "eval/games": [["game"], ["qbert"]]}]
     train(folder, [8])
-    log_evaluation(folder.path, Config(), document, [video])
+    log_evaluation(folder.path, Config(), rows, [video])
 
     training, evaluation = read_back(folder.path)
     ours, theirs = evaluation["run"][0], training["run"][0]
     assert (ours["run_group"], ours["job_type"]) == (theirs["run_group"], "eval")
     assert ours["run_id"] != theirs["run_id"] == run_id(folder)
     row = evaluation["rows"][0]
-    assert (row["eval/step"], row["eval/held_out/qbert"], row["eval/seen_iqm"]) == (8, 2, 0.6)
+    assert (row["eval/step"], row["eval/held_out/qbert"]) == (8, 2)
     (table,) = evaluation["files_in"].rglob("*.table.json")
-    assert json.loads(table.read_text())["data"][1] == ["qbert", True, 2, 1, 3, 0.6, 2]
+    assert json.loads(table.read_text())["data"] == [["qbert"]]
     (copy,) = evaluation["files_in"].rglob("*.mp4")
     assert copy.read_bytes() == video.read_bytes()
 

@@ -22,7 +22,7 @@ SETTINGS = {
     "log_period_seconds": 0.05,
     "exploration.kind": "ladder",
     "cluster.cpus": 1,
-    "eval": {"period_steps": 1000, "episodes": 2, "wait_seconds": 300},
+    "eval": {"period_steps": 1000, "episodes": 2},
 }
 
 

@@ -12,6 +12,7 @@ from tests.toy_envs import Ring
 pytestmark = pytest.mark.usefixtures("local_ray")
 
 QUIET = {"wandb.mode": "disabled", "checkpoint.save_replay": False, "workers.count": 1}
+QUIET |= {"eval.period_steps": None}
 
 
 @pytest.mark.parametrize(

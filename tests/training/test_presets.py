@@ -24,6 +24,7 @@ SMALL = {
     "checkpoint.save_replay": False,
     "cluster.cpus": 1,
     "wandb.mode": "disabled",
+    "eval.period_steps": None,
 }
 
 

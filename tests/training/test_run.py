@@ -18,6 +18,7 @@ SMALL = {
     "total_steps": 20_000,
     "log_period_seconds": 0.05,
     "wandb.mode": "disabled",
+    "eval.period_steps": None,
     "network.hidden": 32,
     "workers": {"count": 2, "envs": 4},
     "learner.batch_size": 64,
@@ -89,6 +90,16 @@ def test_a_resume_refuses_another_experiment_by_name(folder):
     with pytest.raises(InputError, match=r"cannot change learner\.lr \(0\.00025 → 0\.1\)"):
         train({"learner.lr": 0.1}, run_dir=folder.path, total_steps=10**6)
     assert folder.config_file.read_text() == before
+
+
+def test_a_config_file_that_was_cut_short_or_edited_changes_no_setting(folder):
+    whole, trained = folder.config_file.read_text(), checkpoint.read(checkpoint.find(folder.path))
+    folder.config_file.write_text(whole.replace("gamma: 0.99", "gamma: 0.9"))
+    with pytest.raises(InputError, match=r"cannot change learner\.gamma \(0\.99 → 0\.9\)"):
+        train(run_dir=folder.path, total_steps=20_100)
+    folder.config_file.write_text(whole[: whole.index("learner:")])
+    resumed = checkpoint.read(train(run_dir=folder.path, total_steps=20_100).checkpoint).config
+    assert (resumed.learner, resumed.replay) == (trained.config.learner, trained.config.replay)
 
 
 def test_repeating_a_finished_run_changes_nothing(folder):
