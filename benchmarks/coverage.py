@@ -77,7 +77,9 @@ def main() -> None:
     parser.add_argument("--games", default="1,8,57")
     parser.add_argument("--seeds", default="1,2,3,5,10")
     parser.add_argument("--shared", action="store_true")
-    parser.add_argument("--percentile", action="store_true", help="Never widen an interval.")
+    parser.add_argument(
+        "--percentile", action="store_true", help="As rliable, however few the runs."
+    )
     arguments = parser.parse_args()
     if arguments.percentile:
         statistics.ENOUGH_SEEDS = statistics.ENOUGH_RUNS = 2

@@ -1,8 +1,8 @@
 """Times `drl report` and `drl eval` on made-up runs: Atari-57, three experiments, three seeds.
 
-    python benchmarks/report.py [--rows=10000] [--keep=FOLDER]
+    python benchmarks/report.py [--rows=2000] [--keep=FOLDER]
 
-10,000 rows is 200M frames at 1,000 steps/s and a row every 5 s. Each run has 50 evaluations of 10
+2,000 rows is 200M frames at 5,000 steps/s and a row every 5 s. Each run has 50 evaluations of 10
 episodes on record, and 30 episodes of its last checkpoint, so `drl eval` has none to play.
 """
 
@@ -50,7 +50,7 @@ def make_run(path: Path, game: str, n_step: int, seed: int, rows: int) -> None:
         return (random + (human - random) * skill * rng.normal(1, 0.2, len(steps))).round().tolist()
 
     steps = np.linspace(0, STEPS, rows + 1)[1:].astype(int)
-    speed = rng.normal(1000, 30)
+    speed = rng.normal(5000, 150)
     rest = {key: round(rng.random(), 7) for key in OTHER_METRICS}
     rest |= {f"restarts/{kind}": 0 for kind in ("worker", "shard", "learner")}
     tail = json.dumps(rest)[1:]
@@ -75,7 +75,7 @@ def make_run(path: Path, game: str, n_step: int, seed: int, rows: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000)
+    parser.add_argument("--rows", type=int, default=2000)
     parser.add_argument("--keep", type=Path, help="Make the runs here, or use those that are.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

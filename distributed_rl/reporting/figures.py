@@ -18,7 +18,7 @@ from distributed_rl.results.summary import Score
 MOST_SIDE_BY_SIDE = 3  # games, beyond which frames and time each get a grid of their own
 HIGHEST_THRESHOLD = 8  # of a performance profile, in human scores
 BANDS = f"Bands are 95% intervals, where there are {curves.SEEDS_FOR_BAND} seeds or more."
-MEANS = f"Lines are means of the seeds that ran so far, and pale where more are to come. {BANDS}"
+MEANS = f"Lines are means of the seeds that got that far, and pale where more are to come. {BANDS}"
 DOPAMINE = (
     "Grey: Dopamine's published means of 5 seeds (Castro et al. 2018; google/dopamine, "
     "Apache-2.0), each at the middle of the million frames that it covers, and only where every "
@@ -79,7 +79,8 @@ def over_games(seeds: Seeds, columns: dict[str, list[Score]]) -> list[Figure]:
 
 
 def by_game(seeds: Seeds, runs: dict[Path, Run], baselines: Iterable[Baseline]) -> list[Figure]:
-    notes, lines = [f"Raw score of training episodes. {MEANS}"], _lines(seeds, "frames")
+    means = MEANS if len(runs) != 1 else ""
+    notes, lines = [f"Raw score of training episodes. {means}"], _lines(seeds, "frames")
     for baseline in baselines:
         for algorithm, curve in baseline.curves.items():
             panel = lines.setdefault(baseline.game, {})
@@ -105,7 +106,7 @@ def by_game(seeds: Seeds, runs: dict[Path, Run], baselines: Iterable[Baseline]) 
         for game, each in _lines(seeds, chart).items()
         if any(len(curve.x) > 1 for curve in each.values())
     ]
-    found = [Figure("evaluation", evaluations, f"Raw score of evaluated checkpoints. {MEANS}")]
+    found = [Figure("evaluation", evaluations, f"Raw score of evaluated checkpoints. {means}")]
     if len(by_frames) == len(by_time) <= MOST_SIDE_BY_SIDE:
         paired = [panel for pair in zip(by_frames, by_time, strict=True) for panel in pair]
         return [*found, Figure("return", paired, " ".join(notes))]

@@ -127,14 +127,16 @@ def _read_run(folder: RunFolder, name: str, config: Config) -> Run:
     played = {game: f"returns/{game}" for game in config.games}
     protocol = freeze({"epsilon": config.eval.epsilon})
     returns: dict[str, list] = collections.defaultdict(list)
-    speeds, logged, latest = [], [], {"episodes": 0}
+    speeds, logged, counted = [], [], 0
+    latest: Row = {}
     for row in read_json_lines(folder.metrics_file):
-        ended = max(1, row["episodes"] - latest["episodes"])
         latest |= row
+        ended = max(1, row["episodes"] - counted)
         speeds.append((row["wall_time"], row["global_step"]))
         for game, key in played.items():
             if key in row:
                 returns[game].append((row["frames"], row["wall_time"], row[key], ended))
+                counted = row["episodes"]
         for key in row if "eval/step" in row else ():
             if key.startswith(("eval/returns/", "eval/held_out/")):
                 _, kind, game = key.split("/", 2)

@@ -1,6 +1,7 @@
 """Every episode that a run's checkpoints were scored on. docs/run-folder.md gives the format."""
 
 import collections
+import itertools
 import json
 import logging
 import os
@@ -52,9 +53,12 @@ class Records:
         self._file, self._is_writable = run / "eval" / "episodes.jsonl", True
         self.episodes: dict[Series, dict[int, Record]] = collections.defaultdict(dict)
         """By their number in the series."""
+        protocol, frozen = None, ""
         for line in self._lines(run):
             try:
-                self._note(line | {"protocol": freeze(line["protocol"])})
+                if line["protocol"] != protocol:
+                    protocol, frozen = line["protocol"], freeze(line["protocol"])
+                self._note(line | {"protocol": frozen})
             except (KeyError, TypeError, ValueError) as error:
                 logger.warning("Skipped a damaged record in %s: %r", self._file, error)
 
@@ -69,8 +73,9 @@ class Records:
 
         Short episodes end first, so what an unfinished evaluation has played is biased.
         """
-        counts = {record.planned for record in self.episodes.get(series, {}).values()}
-        whole = [count for count in counts if not self.missing(series, count)]
+        played = self.episodes.get(series, {})
+        unbroken = next(number for number in itertools.count() if number not in played)
+        whole = [record.planned for record in played.values() if record.planned <= unbroken]
         return self.first(series, max(whole, default=0))
 
     def add(self, series: Series, number: int, record: Record) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.stats
 
 from distributed_rl import games
 from distributed_rl.intervals import CONFIDENCE, interval, student
@@ -61,6 +60,8 @@ class _Strata:
 
 
 def _bootstrap(rows: Sequence[np.ndarray], statistic: Callable[..., np.ndarray]) -> Any:
+    import scipy.stats  # it takes a second, which training should not spend at its start
+
     return scipy.stats.bootstrap(
         rows,
         lambda *drawn, axis: statistic(drawn),

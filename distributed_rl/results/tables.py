@@ -45,13 +45,16 @@ def by_game(summaries: Summaries) -> Iterator[Table]:
                 if figures["held_out"] == held_out:
                     cells.setdefault(figures["game"], {})[label] = figures
         is_rated = len(summaries) == 1 and group in next(iter(summaries.values()))["aggregate"]
+        has_random = any(each["random"] for row in cells.values() for each in row.values())
         rows = []
         for game, row in cells.items():
             randoms = {each["random"]["mean"] for each in row.values() if each["random"]}
-            random = Estimate(randoms.pop() if len(randoms) == 1 else None)
-            rows.append([game, *(score(row.get(label)) for label in summaries), random])
+            rows.append([game, *(score(row.get(label)) for label in summaries)])
+            if has_random:  # it has one value only if all played the same episodes
+                rows[-1].append(Estimate(randoms.pop() if len(randoms) == 1 else None))
             rows[-1] += [normalized(figures) for figures in row.values() if is_rated]
-        header = [TITLES[group], *summaries, "Random", *(["Human-normalised"] if is_rated else [])]
+        extras = {"Random": has_random, "Human-normalised": is_rated}
+        header = [TITLES[group], *summaries, *(name for name in extras if extras[name])]
         if rows:
             yield Table(f"games-{group}", "Mean raw score.", header, rows)
 

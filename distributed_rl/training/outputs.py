@@ -27,7 +27,7 @@ class Outputs:
 
     def saved(self) -> None:
         # Only now: a crash abandons the rows since this checkpoint, and their scores with them.
-        checkpoint.prune(self._folder.path, self._keep, spared=self._evaluation.waiting)
+        checkpoint.prune(self._folder.path, self._keep, spared=set(self._evaluation.waiting))
         if self._mirror:
             self._mirror.push()
 
@@ -52,9 +52,9 @@ class Outputs:
         self._evaluation.close()
 
     def _write(self, row: Row, scores: list[Row]) -> None:
-        """The first of the scores joins the row. Any more get rows of their own."""
-        for number, each in enumerate(scores or [{}]):
-            whole = (_axes(row) if number else row) | each
+        """The last of the scores joins the row. Any before it get rows of their own."""
+        *earlier, last = scores or [{}]
+        for whole in *(_axes(row) | each for each in earlier), row | last:
             self._folder.append(whole)
             self._tracker.log(whole)
             self._on_row(whole)

@@ -288,6 +288,7 @@ def test_every_point_is_evaluated_on_the_weights_of_its_step_across_a_stop(tmp_p
     train("debug", settings, {"checkpoint.period_steps": 1000})
 
     assert evaluated(tmp_path) == [*range(500, 3001, 500), 3100]
+    assert "charts/SPS" in RunFolder(tmp_path).rows()[-1]
     kept = {checkpoint.step_of(path): path for path in checkpoint.all_in(tmp_path)}
     assert [step for step in kept if step <= 3000 and step % 250 == 0] in (
         [750, 1500, 2000, 3000],

@@ -136,7 +136,6 @@ def test_evaluations_pool_over_seeds_but_never_over_protocols_or_steps(tmp_path,
         "run, step 20": f"13.0 [{low:.1f}, {high:.1f}]",
         "run, step 15": "0.000",
         "run, sticky_actions=0.0": "20.5 [14.1, 26.9]†",
-        "Random": "–",
     }
     curve = drawn["pong", "frames", "score"]["run"]
     assert (curve.x.tolist(), curve.y.tolist()) == ([40, 80], [-15, 13])  # one seed has step 15
