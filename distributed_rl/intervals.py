@@ -9,9 +9,9 @@ from scipy.special import stdtrit
 CONFIDENCE = 0.95
 
 
-def student(degrees_of_freedom: float | np.ndarray) -> np.ndarray:
+def student(degrees_of_freedom: float | np.ndarray, confidence: float = CONFIDENCE) -> np.ndarray:
     """Half the width of Student's interval, in standard errors."""
-    return stdtrit(degrees_of_freedom, (1 + CONFIDENCE) / 2)
+    return stdtrit(degrees_of_freedom, (1 + confidence) / 2)
 
 
 def interval(samples: np.ndarray) -> np.ndarray:

@@ -37,8 +37,7 @@ def evaluate(checkpoint: Reference | Sequence[Reference], **settings: Any) -> Do
     `settings` are the command's flags:
     `evaluate("runs/a", games="held_out", episodes=10, env={"sticky_actions": 0})`.
     """
-    comparison = compare_checkpoints(checkpoint, load(EvalConfig, [settings]))
-    return as_document(comparison)
+    return as_document(compare_checkpoints(checkpoint, load(EvalConfig, [settings])))
 
 
 def as_document(comparison: Document) -> Document:
@@ -127,8 +126,8 @@ def _particulars(scores: list[Score], plan: Plan, config: EvalConfig, seconds: f
 def _track(label: str, first: Score, comparison: Document, plan: Plan, config: EvalConfig) -> None:
     document = comparison["experiments"][label]
     pairs = [pair for pair in comparison["improvement"] if label == pair["experiment"]]
-    *earlier, last = document.get("history", [document])
-    extra = [*tables.aggregates({label: last}), *tables.improvement(pairs)]
-    rows = [*map(export.wandb_row, earlier), export.wandb_row(last, extra)]
+    extra = [*tables.aggregates({label: document}), *tables.improvement(pairs)]
+    rows = [export.wandb_row(earlier) for earlier in document.get("history", [])[:-1]]
+    rows.append(export.wandb_row(document, extra))
     saved = plan.checkpoints[plan.wanted[first.run, first.series]]
     export.track(first.run, saved, config, rows, name=label)

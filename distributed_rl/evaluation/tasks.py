@@ -78,10 +78,8 @@ class Tasks:
         """The arguments of each task. Weights are read only when their turn comes."""
         players = sum(job.policy is not None for job in jobs)
         for job in jobs:
-            episodes, saved = (
-                list(job.episodes),
-                job.policy and ray.put(checkpoint.read(job.policy)),
-            )
+            episodes = list(job.episodes)
+            saved = ray.put(checkpoint.read(job.policy)) if job.policy else None
             known = registrations([episode.game for episode in episodes])
             count = min(math.ceil(cores / max(players, 1)), len(episodes))
             if not background:

@@ -56,6 +56,10 @@ class SweepResult:
     stopped_by: str | None = None
     """SIGINT or SIGTERM, if the sweep was cut short."""
 
+    def __fspath__(self) -> str:
+        """It stands for its folder, as in `evaluate(sweep(...))`."""
+        return str(self.run_dir)
+
 
 def sweep(*sources: loading.Source, dry_run: bool = False, **settings: Any) -> SweepResult:
     """Does what `drl sweep` does. Each list among `settings` is an axis of the grid.

@@ -61,6 +61,12 @@ def over_seeds(seeds: Sequence[Seed], is_exact: bool) -> Curve:
     if len(seeds) == 1:
         return seeds[0].curve
     x, y = _line_up(seeds, is_exact, POINTS)
+    apart = sorted((seed.curve for seed in seeds), key=lambda curve: curve.x[-1])
+    pooled_points = (np.isfinite(y).sum(0) > 1).sum()
+    if is_exact and pooled_points < 2 <= max(len(curve.x) for curve in apart):
+        # They do not line up, so each gets a line of its own. A NaN lifts the pen.
+        pieces = [np.insert([curve.x, curve.y], 0, np.nan, axis=1) for curve in apart]
+        return Curve(*np.hstack(pieces))
     mean, low, high = np.array([interval(column[np.isfinite(column)]) for column in y.T]).T
     low[np.isfinite(y).sum(0) < SEEDS_FOR_BAND] = np.nan
     reached = min((seed.curve.x[-1] for seed in seeds if not seed.is_finished), default=np.inf)
@@ -95,10 +101,11 @@ def _line_up(seeds: Sequence[Seed], is_exact: bool, most: int) -> tuple[np.ndarr
     """The x, and [seeds, x] with NaN past a seed's end. Exact scores are never interpolated."""
     curves = [seed.curve for seed in seeds]
     x = np.unique(np.concatenate([curve.x for curve in curves]))
-    x = x[x >= max(curve.x[0] for curve in curves)] if not is_exact else x
     if is_exact:
         x = x[np.all([np.isin(x, curve.x) | (x > curve.x[-1]) for curve in curves], axis=0)]
-    elif len(x) > most:
+    else:
+        x = x[x >= max(curve.x[0] for curve in curves)]
+    if not is_exact and len(x) > most:
         x = np.union1d(np.linspace(x[0], x[-1], most), max(x[0], min(c.x[-1] for c in curves)))
     return x, np.array([np.interp(x, curve.x, curve.y, right=np.nan) for curve in curves])
 

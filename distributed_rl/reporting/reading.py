@@ -11,7 +11,7 @@ import yaml
 
 from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
-from distributed_rl.config.evaluation import EPSILON
+from distributed_rl.config.evaluation import EPSILON, ProtocolChanges
 from distributed_rl.config.loading import flatten, load
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
@@ -36,7 +36,7 @@ class Run(NamedTuple):
     curves: dict[tuple[str, str], Curve]
     """By chart (frames, time or speed) and game."""
     logged: list[Score]
-    """The means in its rows of metrics: all that 0.1.0 kept of evaluation during training."""
+    """The means in its rows, with no episodes `planned`: all that 0.1.0 kept of them."""
 
     @property
     def is_finished(self) -> bool:
@@ -87,36 +87,33 @@ def read_scores(runs: dict[Path, Run], labels: dict[Path, str]) -> tuple[list[Sc
     """
     chosen: dict[tuple, Score] = {}
     for path, run in runs.items():
-        records, own = Records(path), run.config.env.model_dump() | {"epsilon": EPSILON}
-        recorded = [
-            Score("", path, series, episodes, records.finished(series.at_random())[: len(episodes)])
-            for series in list(records.episodes)
-            if series.weights != RANDOM and (episodes := records.finished(series))
-        ]
-        newest = {score.series.step: score.series.weights for score in recorded}
-        recorded = [s for s in recorded if s.series.weights == newest[s.series.step]]
-        for score in [*run.logged, *sorted(recorded, key=lambda score: len(score.episodes))]:
-            protocol = json.loads(score.series.protocol)
-            changes = [
-                f", {key}={protocol[key]}"
-                for key in (
-                    "epsilon",
-                    "sticky_actions",
-                    "noop_max",
-                    "max_frames",
-                    "full_action_space",
-                )
-                if protocol.get(key, own[key]) != own[key]
-            ]
-            score = score._replace(experiment="".join(changes))
-            chosen[path, score.experiment, score.series.step, score.series.game] = score
+        usual = run.config.env.model_dump(include=set(ProtocolChanges.model_fields))
+        usual["epsilon"] = EPSILON
+        for score in *run.logged, *_recorded(path):  # the later ones replace the earlier
+            used = usual | json.loads(score.series.protocol)
+            changes = "".join(f", {key}={used[key]}" for key in usual if used[key] != usual[key])
+            place = (path, changes, score.series.step, score.series.game)
+            chosen[place] = score._replace(experiment=changes)
     scores = []
     for label, members in split(chosen.values(), lambda score: labels[score.run]).items():
         is_mixed = len({score.experiment for score in members}) > 1
-        scores += [
-            s._replace(experiment=label + (s.experiment if is_mixed else "")) for s in members
-        ]
+        for score in members:
+            scores.append(
+                score._replace(experiment=label + score.experiment if is_mixed else label)
+            )
     return [score for score in scores if score.episodes[0].planned], scores
+
+
+def _recorded(run: Path) -> list[Score]:
+    """The finished evaluations of each step's newest weights, the smallest first."""
+    records, scores = Records(run), []
+    for series in records.episodes:
+        if series.weights != RANDOM and (episodes := records.finished(series)):
+            random = records.finished(series.at_random())[: len(episodes)]
+            scores.append(Score("", run, series, episodes, random))
+    newest = {score.series.step: score.series.weights for score in scores}
+    scores = [score for score in scores if score.series.weights == newest[score.series.step]]
+    return sorted(scores, key=lambda score: len(score.episodes))
 
 
 def frames_per_step(game: str, protocol: EnvConfig) -> int:

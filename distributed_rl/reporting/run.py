@@ -112,16 +112,13 @@ def _sections(
             tables.progress(runs, labels),
         ],
     }
-    return {
-        heading: [part for part in parts if _has_content(part)]
-        for heading, parts in sections.items()
-    }
+    return {heading: list(filter(_has_content, parts)) for heading, parts in sections.items()}
 
 
 def _has_content(part: Table | Figure | str) -> bool:
-    return bool(
-        part.rows if isinstance(part, Table) else part.panels if isinstance(part, Figure) else part
-    )
+    if isinstance(part, Figure):
+        return bool(part.panels)
+    return bool(part.rows if isinstance(part, Table) else part)
 
 
 def _media(runs: Mapping[Path, reading.Run | reading.Baseline]) -> list[Medium]:

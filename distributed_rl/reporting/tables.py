@@ -17,10 +17,17 @@ def scores(summaries: Summaries) -> Table:
         for game, each in summary["games"].items():
             counts = each["step"], len(each["run_means"]), len(each["returns"])
             rows.append(
-                [game, label, *counts, score(each), score(each["random"]), normalized(each)]
+                [
+                    game,
+                    label,
+                    *counts,
+                    score(each),
+                    Estimate(score(each["random"]).value),
+                    normalized(each),
+                ]
             )
     header = ["Game", "Experiment", "Step", "Seeds", "Episodes", "Score", "Random", "Normalised"]
-    return Table("scores", "Every score, with what it rests on.", header, rows, names=2)
+    return Table("scores", "Every score. Episodes are of all its seeds.", header, rows, names=2)
 
 
 def baseline(number: int, run: Baseline) -> Table:

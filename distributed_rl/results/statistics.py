@@ -95,12 +95,25 @@ def aggregate(runs: Iterable[Run], are_episodes: bool = False) -> dict[str, Any]
         half = result.standard_error * _standard_errors(strata, measures)
         lows, highs = values - half, values + half
         lows[-1] = max(lows[-1], 0)  # no gap is negative
-        if strata.are_enough:  # for the IQM alone: percentiles double the median's bias
+        low, high = _median_bounds(strata.draw(strata.rows), weights)
+        lows[1], highs[1] = min(lows[1], low), max(highs[1], high)
+        if strata.are_enough:  # the others' percentiles cover too little even then
             lows[0], highs[0] = (end[0] for end in result.confidence_interval)
     return {
         name: {"value": float(value), "interval": _unless_empty(low, high)}
         for name, value, low, high in zip(MEASURES, values, lows, highs, strict=True)
     }
+
+
+def _median_bounds(scores: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """The medians of the ends of each game's 80% interval.
+
+    Noise in many games' means shifts their median, by an amount that the bootstrap cannot see.
+    """
+    means, freedom = scores @ weights, (weights > 0).sum(0) - 1
+    variances = ((scores[:, None] - means) ** 2 * weights).sum(0)
+    half = student(freedom, confidence=0.8) * np.sqrt(variances / freedom)
+    return float(np.median(means - half)), float(np.median(means + half))
 
 
 def _standard_errors(strata: _Strata, measures: Callable[..., np.ndarray]) -> np.ndarray:

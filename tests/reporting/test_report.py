@@ -141,6 +141,15 @@ def test_evaluations_pool_over_seeds_but_never_over_protocols_or_steps(tmp_path,
     assert (curve.x.tolist(), curve.y.tolist()) == ([40, 80], [-15, 13])  # one seed has step 15
 
 
+def test_seeds_whose_steps_do_not_line_up_get_a_line_each(tmp_path, drawn):
+    for seed, step in (0, 11), (0, 23), (1, 12), (1, 21):
+        scored_run(tmp_path / f"run-{seed}", {"pong": [step]}, step=step, seed=seed)
+    report(tmp_path, out=tmp_path / "r.html")
+
+    curve = drawn["pong", "frames", "score"]["run"]
+    np.testing.assert_equal(curve.y, [np.nan, 12, 21, np.nan, 11, 23])
+
+
 def test_an_unfinished_evaluation_is_left_out(tmp_path):
     scored_run(tmp_path / "a", {"pong": [1, 2]}, step=10)
     scored_run(tmp_path / "a", {"pong": [-21, -21]}, step=20, planned=30)

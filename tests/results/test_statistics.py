@@ -53,6 +53,11 @@ def test_intervals_cover_what_they_claim(games, shared, seeds, monkeypatch):
     assert min(coverage(games, seeds, 100, shared).values()) >= 0.85
 
 
+def test_the_median_of_many_noisy_games_is_covered_though_it_is_biased(monkeypatch):
+    monkeypatch.setattr(statistics, "RESAMPLES", 100)
+    assert coverage(57, 5, 40)["median"] >= 0.85
+
+
 def test_two_seeds_of_one_game_give_the_aggregate_the_games_own_interval():
     scores = [0.035, 0.090]
     expected = scipy.stats.ttest_1samp(scores, 0).confidence_interval()
