@@ -1,7 +1,7 @@
 """Aggregates over games and their intervals, after Agarwal et al. (2021).
 
 Their percentile bootstrap is used where it covers what it claims, and wider intervals
-elsewhere. `benchmarks/coverage.py` measures each.
+elsewhere. `benchmarks/interval_coverage.py` measures each.
 """
 
 import collections

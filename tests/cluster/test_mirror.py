@@ -60,7 +60,9 @@ def test_the_bucket_follows_the_folder_and_gets_no_scratch_files(tmp_path, bucke
     folder, url = make_run(tmp_path / "a", 1, 2), f"s3://{bucket.name}/a"
     upload(folder, url)
     shutil.rmtree(folder.path / "checkpoints/step-1")
-    expected = contents(make_run(folder.path, 2, 3).path)
+    make_run(folder.path, 2, 3)
+    (folder.path / "checkpoints/step-2/network.safetensors").unlink()
+    expected = contents(folder.path)
     for name in "wandb/debug.log", "checkpoints/.step-4.partial/network.safetensors":
         (folder.path / name).parent.mkdir()
         (folder.path / name).write_text("local")

@@ -87,3 +87,8 @@ def test_a_sweep_s_spelling_is_understood(configure):
 def test_every_preset_takes_debug_and_survives_printing(configure, read, preset):
     config = configure(preset, "debug", run_dir="runs/é: 12:00")
     assert read(loading.to_yaml(config)) == config
+
+
+def test_a_game_cannot_be_held_out_under_another_name(configure):
+    with pytest.raises(InputError, match="both games and held_out"):
+        configure(games="tests.toy_envs:Left-v0", held_out="Left-v0")

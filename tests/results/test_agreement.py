@@ -104,6 +104,9 @@ def test_the_table_the_json_the_report_and_wandb_agree(seed, tmp_path, capsys, r
     page = Page(report(tmp_path / "sweep", out=tmp_path / "paper"))
     parts = [part for run in (tmp_path / "sweep").iterdir() for part in read_back(run)]
     tracked = {part["run"][0]["display_name"]: part["rows"][0] for part in parts}
+    tracked_tables = collections.defaultdict(list)
+    for file in (file for part in parts for file in part["files_in"].rglob("*.table.json")):
+        tracked_tables[re.match("[a-z]+", file.name)[0]] += json.loads(file.read_text())["data"]
 
     assert document["experiments"].keys() == truth.keys()
     assert len(tracked) == len(truth) * is_tracked
@@ -125,6 +128,8 @@ def test_the_table_the_json_the_report_and_wandb_agree(seed, tmp_path, capsys, r
             if row:
                 name = f"eval/{'held_out' if held_out else 'returns'}/{game}"
                 assert row[name] == pytest.approx(expected[0])
+                line = [game, held_out, each["mean"], *(each["interval"] or [None] * 2)]
+                assert line in [other[:5] for other in tracked_tables["games"]]
 
         names = {"iqm": "IQM", "median": "Median", "mean": "Mean"}
         names["optimality_gap"] = "Optimality gap"
@@ -145,3 +150,5 @@ def test_the_table_the_json_the_report_and_wandb_agree(seed, tmp_path, capsys, r
         value = naive_improvement(*sides, pair["group"] == "held_out")
         assert pair["value"] == pytest.approx(value)
         assert_shows(row[-1], [value, *pair["interval"]])
+        line = [pair["experiment"], pair["over"], pair["games"], pair["value"], *pair["interval"]]
+        assert (line in tracked_tables["improvement"]) == is_tracked

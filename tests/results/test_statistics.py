@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from benchmarks.coverage import coverage
+from benchmarks.interval_coverage import coverage
 from distributed_rl import evaluate
 from distributed_rl.results import statistics
 from tests.made_up import scored_run
@@ -49,7 +49,7 @@ def test_the_profile_of_published_scores_is_rliables():
 @pytest.mark.parametrize(("games", "shared"), [(1, False), (5, False), (5, True)])
 def test_intervals_cover_what_they_claim(games, shared, seeds, monkeypatch):
     monkeypatch.setattr(statistics, "RESAMPLES", 300)
-    monkeypatch.setattr("benchmarks.coverage.POPULATION", 5000)
+    monkeypatch.setattr("benchmarks.interval_coverage.POPULATION", 5000)
     assert min(coverage(games, seeds, 100, shared).values()) >= 0.85
 
 

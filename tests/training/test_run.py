@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import signal
 
 import gymnasium
 import numpy as np
@@ -55,8 +56,14 @@ def test_live_workers_get_new_weights_and_the_scheduled_epsilon(folder):
 
 
 def test_under_the_ladder_each_environment_keeps_its_own_epsilon(tmp_path):
-    train(SMALL, {"exploration.kind": "ladder"}, total_steps=4000, run_dir=tmp_path)
-    keys = {key for row in RunFolder(tmp_path).rows() for key in row if "by_epsilon" in key}
+    keys = set()
+
+    def watch(row):
+        keys.update(key for key in row if "by_epsilon" in key)
+        if len(keys) == 8:  # one worker may start seconds after the other
+            signal.raise_signal(signal.SIGTERM)
+
+    train(SMALL, {"exploration.kind": "ladder"}, total_steps=10**5, run_dir=tmp_path, on_row=watch)
     assert keys == {f"returns_by_epsilon/{0.4**power:.2g}" for power in range(1, 9)}
 
 

@@ -1,6 +1,6 @@
 """How often each 95% interval holds the true figure, by simulation.
 
-python -m benchmarks.coverage [--trials=400] [--games=1,8,57] [--seeds=1,2,3,5,10] [--percentile]
+python -m benchmarks.interval_coverage [--games=1,8,57] [--seeds=1,2,3,5,10] [--percentile]
 
 A game has a level of its own, and a seed's score is that level times a log-normal factor. With
 `--shared`, one run plays every game, and half of the variance is the run's. With one seed the
