@@ -77,9 +77,8 @@ class Coordinator:
                 self._poll()
         except (InputError, RunError) as error:
             if self._learners.ready and not isinstance(error, DivergedError):
-                self._stop(
-                    False, outside_reason
-                )  # the learner is sound, so keep what it has learned
+                # The learner is sound, so keep what it has learned.
+                self._stop(is_over=False, interrupted=outside_reason)
             raise
         return reason
 
