@@ -25,9 +25,9 @@ from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.settings import resolve
+from distributed_rl.signals import signals
 from distributed_rl.training import layout, nodes
 from distributed_rl.training.metrics import has_reached
-from distributed_rl.training.run import signals
 
 PROCESS_BYTES = 1.5e9  # a run's driver, learner and first worker, before any replay
 # The sweep sets these for each invocation, so the values stored in a run folder must not return.
@@ -54,7 +54,7 @@ class SweepResult:
     run_dir: Path
     trials: list[Trial]
     stopped_by: str | None = None
-    """SIGINT or SIGTERM, if the sweep was cut short."""
+    """SIGINT, SIGTERM or SIGHUP, if the sweep was cut short."""
 
     def __fspath__(self) -> str:
         """It stands for its folder, as in `evaluate(sweep(...))`."""

@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import logging
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from distributed_rl.evaluation.periodic import PeriodicEvaluation
 from distributed_rl.runs import checkpoint, mirror
 from distributed_rl.runs.folder import Row, RunFolder
 from distributed_rl.runs.settings import resolve
+from distributed_rl.signals import signals
 from distributed_rl.training import layout, nodes, resume
 from distributed_rl.training.coordinator import Coordinator
 from distributed_rl.training.fleet import Fleet
@@ -37,7 +36,7 @@ class TrainResult:
     recent_return: float | None
     """The mean raw score of the last 50 episodes."""
     stopped_by: str
-    """total_steps, max_minutes, stop_at_return, SIGINT or SIGTERM."""
+    """total_steps, max_minutes, stop_at_return, SIGINT, SIGTERM or SIGHUP."""
 
     def __fspath__(self) -> str:
         """It stands for its run folder, as in `evaluate(train(...))`."""
@@ -136,25 +135,3 @@ def _finish_evaluation(start: resume.Start, on_row: Callable[[Row], None]) -> st
     ):
         outputs.finish(None, True, interrupted)
         return interrupted()
-
-
-@contextlib.contextmanager
-def signals() -> Iterator[Callable[[], str | None]]:
-    """Yields a function that names the signal received, if any. A second Ctrl-C stops at once."""
-    received: list[str] = []
-
-    def handle(number: int, _: object) -> None:
-        if number == signal.SIGINT and received and time.monotonic() > first[0] + 1:
-            raise KeyboardInterrupt
-        first.append(time.monotonic())
-        received.append(signal.Signals(number).name)
-
-    first: list[float] = []  # one Ctrl-C can arrive twice: from the terminal, and from `make`
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield lambda: received[0] if received else None
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
