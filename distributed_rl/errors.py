@@ -1,7 +1,11 @@
 """The two ways a command fails."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""What a write meets on a full disk, over a quota, or over a limit on a file's size."""
 
 
 class InputError(ValueError):

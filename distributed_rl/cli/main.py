@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from distributed_rl.errors import InputError, RunError, unknown
+from distributed_rl.cli import streams
+from distributed_rl.errors import NO_ROOM, InputError, RunError, unknown
 
 # Each is a module of this package with `configure(parser)` and `run(arguments)`.
 COMMANDS = {
@@ -37,6 +38,23 @@ class _Stderr(logging.Handler):
 
 def main(argv: list[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    with streams.guarded("stderr"):
+        try:
+            with streams.guarded("stdout"):
+                return _run(name, rest)
+        except InputError as error:
+            print(f"drl: {' '.join(str(error).splitlines())}", file=sys.stderr)
+            return 2
+        except (RunError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in NO_ROOM:
+                raise
+            print(f"drl: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+
+
+def _run(name: str, argv: list[str]) -> int:
     if name in ("-h", "--help"):
         print("usage: drl COMMAND [--help] ...\n")
         print("\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items()))
@@ -45,22 +63,10 @@ def main(argv: list[str] | None = None) -> int:
         print(importlib.metadata.version("distributed-rl"))
         return 0
     logger = logging.getLogger("distributed_rl")
-    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.handlers = [_Stderr()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     sys.path.append(str(Path.cwd()))  # finds a user's module:Id, as `python -m` would
-    try:
-        return _run(name, rest)
-    except InputError as error:
-        print(f"drl: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 2
-    except RunError as error:
-        print(f"drl: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-
-
-def _run(name: str, argv: list[str]) -> int:
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
     command = importlib.import_module(f"{__package__}.{name}")
