@@ -5,22 +5,24 @@ running. A local Ray started here does neither.
 """
 
 import contextlib
-import functools
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from distributed_rl.errors import InputError
+from distributed_rl.errors import InputError, RunError
+from distributed_rl.reaper import reaper
 
 # Ray reads this when it is imported. Under `uv run` it would upload the current folder.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
@@ -38,6 +40,11 @@ LOCAL_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+LOOPBACK = "127.0.0.1,localhost,::1"
+# A socket's path may have 103 bytes on macOS, and Ray adds up to 68 to its temporary folder's.
+MAX_TEMP_PATH_BYTES = 35
+MIN_TEMP_FREE_BYTES = 16e6
+SPARE_TEMP_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -62,20 +69,42 @@ def connect(address: str | None = None) -> Iterator[None]:
         yield
         return
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    try:
-        # The listener would print each actor's death on standard output; we log it ourselves.
-        with warnings.catch_warnings(), mock.patch("ray._private.worker.listen_error_messages"):
-            warnings.simplefilter("ignore", FutureWarning)
-            if is_local(address):
-                _start_local()
-            else:
-                _join(address or os.environ["RAY_ADDRESS"])
-        if callable(on_sigterm):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_bypassing_proxies())
+        try:
+            # The listener would print each actor's death on standard output; we log it ourselves.
+            with warnings.catch_warnings(), mock.patch("ray._private.worker.listen_error_messages"):
+                warnings.simplefilter("ignore", FutureWarning)
+                if is_local(address):
+                    _start_local(stack)
+                else:
+                    _join(address or os.environ["RAY_ADDRESS"])
+            if callable(on_sigterm):
+                _restore_sigterm(on_sigterm)
+            yield
+        finally:
+            ray.shutdown()
             _restore_sigterm(on_sigterm)
+
+
+def dying_with_parent() -> Callable[[], None] | None:
+    """A `preexec_fn` that has the kernel end a child when we are killed, where it can."""
+    is_possible = sys.platform == "linux" and ray._private.utils.detect_fate_sharing_support()
+    return ray._private.utils.set_kill_on_parent_death_linux if is_possible else None
+
+
+@contextlib.contextmanager
+def _bypassing_proxies() -> Iterator[None]:
+    """Ray's exporters of metrics would ask a proxy for loopback. Only gRPC reads this variable."""
+    before = os.environ.get("no_grpc_proxy")  # noqa: SIM112
+    exempt = before or os.environ.get("no_proxy")
+    os.environ.update(no_grpc_proxy=f"{exempt},{LOOPBACK}" if exempt else LOOPBACK)
+    try:
         yield
     finally:
-        ray.shutdown()
-        _restore_sigterm(on_sigterm)
+        os.environ.pop("no_grpc_proxy", None)
+        if before is not None:
+            os.environ.update(no_grpc_proxy=before)
 
 
 def _restore_sigterm(handler: Any) -> None:
@@ -96,21 +125,53 @@ def _ensure_token() -> None:
             os.link(file.name, path)
 
 
-def _start_local() -> None:
+def _start_local(stack: contextlib.ExitStack) -> None:
+    """What it puts on `stack` must last until Ray has shut down."""
     _ensure_token()
-    # In a process group of their own, Ray's processes outlive a SIGTERM sent to ours (as `timeout`
-    # sends it) long enough for a last checkpoint. The kernel still ends them when we die.
-    popen = functools.partial(
-        ray._private.services.ConsolePopen, start_new_session=sys.platform == "linux"
-    )
+    temp_folder = stack.enter_context(_temp_folder())
+    is_linux = sys.platform == "linux"
+    end_with_us = stack.enter_context(reaper()) if is_linux else None
+
+    def popen(*arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
+        # In sessions of their own, Ray's processes outlive a signal sent to our group (as `timeout`
+        # or a closed terminal sends it) long enough for a last checkpoint.
+        process = subprocess.Popen(*arguments, **options, start_new_session=is_linux)
+        if end_with_us:
+            end_with_us(process.pid)
+        return process
+
     with (
-        mock.patch.dict(os.environ, LOCAL_ENVIRONMENT),
+        mock.patch.dict(os.environ, LOCAL_ENVIRONMENT, RAY_TMPDIR=temp_folder),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # This process, started even with the dashboard off, is what queries the metadata addresses.
         mock.patch("ray._private.node.Node.start_api_server"),
         mock.patch("ray._private.services.ConsolePopen", popen),
     ):
         ray.init(address="local", num_cpus=local_cpus(), include_dashboard=False, **_QUIET)
+
+
+@contextlib.contextmanager
+def _temp_folder() -> Iterator[str]:
+    """A folder with room for Ray's logs, by a path that is short enough for its sockets."""
+    wanted = str(Path(ray._common.utils.get_default_system_temp_dir()).absolute())
+    with contextlib.suppress(OSError):
+        Path(wanted).mkdir(parents=True, exist_ok=True)
+    spares = [folder for folder in SPARE_TEMP_FOLDERS if _has_room(folder)]
+    if _has_room(wanted) and len(os.fsencode(wanted)) <= MAX_TEMP_PATH_BYTES:
+        yield wanted
+    elif not spares:
+        raise RunError(f"Ray needs a temporary folder with room and a short path, not {wanted}")
+    elif not _has_room(wanted):
+        yield spares[0]
+    else:  # by a link, so that the logs stay where the user or the scheduler wants them
+        with tempfile.TemporaryDirectory(prefix="drl-", dir=spares[0]) as short:
+            link = Path(short, "tmp")
+            link.symlink_to(wanted)
+            yield str(link)
+
+
+def _has_room(folder: str) -> bool:
+    return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= MIN_TEMP_FREE_BYTES
 
 
 def _join(address: str) -> None:
