@@ -13,6 +13,7 @@ import pydantic
 import yaml
 from pydantic.fields import FieldInfo
 
+from distributed_rl.config import migration
 from distributed_rl.config.fields import Role, Section
 from distributed_rl.errors import InputError, unknown
 
@@ -123,8 +124,29 @@ def find(source: str | os.PathLike[str], presets: Path = PRESETS) -> Path:
     raise unknown("preset", str(source), by_name)
 
 
-def read_file(model: type[Section], path: Path) -> dict[str, Any]:
-    """A YAML file's values as text: YAML's own typing misreads `1e-4`, `off` and `12:00`."""
+def read_stored(data: bytes, place: str | Path) -> dict[str, Any]:
+    """The settings in a config.yaml that a run wrote, under today's names."""
+    version = migration.stated_version(data) or 1
+    migration.refuse_newer(version, place)
+    try:
+        nested = yaml.load(data, yaml.CSafeLoader) or {}
+    except yaml.YAMLError as error:
+        raise _not_yaml(place, error) from None
+    if not isinstance(nested, dict):
+        raise InputError(f"{place}: expected `name: value` lines for the settings")
+    return migration.migrate(flatten(nested), version)
+
+
+def _not_yaml(place: str | Path, error: Exception) -> InputError:
+    reason = " ".join(str(error).split()).replace('in "<byte string>",', "at")
+    return InputError(f"{place} is not valid YAML: {reason}")
+
+
+def read_file(model: type[Section], path: Path, is_stored: bool = False) -> dict[str, Any]:
+    """A YAML file's values as text: YAML's own typing misreads `1e-4`, `off` and `12:00`.
+
+    A file that states no format version is a user's own, unless it `is_stored` in a run folder.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -134,8 +156,11 @@ def read_file(model: type[Section], path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError) as error:
-        reason = " ".join(str(error).split()).replace('in "<byte string>",', "at")
-        raise InputError(f"{path} is not valid YAML: {reason}") from None
+        raise _not_yaml(path, error) from None
+
+    version = migration.stated_version(data)
+    if version != migration.FORMAT_VERSION and (version or is_stored):
+        return read_stored(data, path)
 
     known = fields(model)
     values: dict[str, Any] = {}

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 
 from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.config.evaluation import EPSILON, ProtocolChanges
-from distributed_rl.config.loading import flatten, load
+from distributed_rl.config.loading import load, read_stored
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
 from distributed_rl.reporting.curves import POINTS, Curve, binned
@@ -25,6 +24,7 @@ from distributed_rl.runs.folder import Row, RunFolder
 MAX_RUNS = 2000
 EPISODES_IN_BIN = 10
 FEWEST_BINS = 10
+AXES = ("global_step", "frames", "episodes", "wall_time")
 
 
 class Run(NamedTuple):
@@ -68,14 +68,14 @@ def read_all(paths: Iterable[str | Path]) -> tuple[dict[Path, Run], dict[Path, B
     for path, name in experiments.short_names(folders).items():
         folder = RunFolder(path)
         try:
-            stored = flatten(yaml.load(folder.config_file.read_bytes(), yaml.CSafeLoader))
+            stored = read_stored(folder.config_file.read_bytes(), folder.config_file.name)
             if "algorithms" in stored:
                 baselines[path] = _read_baseline(folder, name, stored["env"])
             else:
                 trained = settings.of_checkpoint(path)
                 stored |= {k: v for k, v in trained.items() if k not in settings.MAY_CHANGE}
                 runs[path] = _read_run(folder, name, load(Config, [stored]))
-        except (OSError, yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"cannot read the run in {path}: {error!r:.200}") from None
     return runs, baselines
 
@@ -126,7 +126,7 @@ def _read_run(folder: RunFolder, name: str, config: Config) -> Run:
     returns: dict[str, list] = collections.defaultdict(list)
     speeds, logged, counted = [], [], 0
     latest: Row = {}
-    for row in read_json_lines(folder.metrics_file):
+    for row in folder.stream_rows(required=AXES):
         latest |= row
         ended = max(1, row["episodes"] - counted)
         speeds.append((row["wall_time"], row["global_step"]))

@@ -79,6 +79,5 @@ def _hashes(run: Path) -> dict[int, str]:
     found = {}
     for path in run / checkpoint.BEST, *checkpoint.all_in(run):
         with contextlib.suppress(checkpoint.DamagedError):
-            record = checkpoint.read_record(path / checkpoint.RECORD_FILE)
-            found[record["counters"]["steps"]] = checkpoint.weights_hash(path)
+            found[checkpoint.record_of(path).counters.steps] = checkpoint.weights_hash(path)
     return found

@@ -28,8 +28,8 @@ def pack(path: Path, run_folder: Path, run_id: str) -> "wandb.Artifact":
     """What evaluation and `init_from` read. The optimiser, three times as large, stays behind."""
     import wandb
 
-    record = checkpoint.read_record(path / checkpoint.RECORD_FILE)
-    metadata = {"step": record["counters"]["steps"], "trained_on": record["trained_on"]}
+    record = checkpoint.record_of(path)
+    metadata = {"step": record.counters.steps, "trained_on": record.trained_on}
     artifact = wandb.Artifact(f"checkpoint-{run_id}", "model", metadata=metadata)
     for file in path / checkpoint.RECORD_FILE, path / "network.safetensors":
         artifact.add_file(str(file))

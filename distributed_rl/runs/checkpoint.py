@@ -1,30 +1,33 @@
 """Checkpoints: safetensors and JSON, no pickle. docs/run-folder.md describes the format."""
 
-import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
+import math
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import pydantic
 import safetensors.numpy
 
-from distributed_rl.config.loading import load
+from distributed_rl.config import loading, migration
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
 from distributed_rl.runs import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = migration.FORMAT_VERSION
 RECORD_FILE = "checkpoint.json"
 BEST = "best"
 """The folder in a run that holds its best checkpoint."""
 HASH_DIGITS = 16
 
 Arrays = dict[str, np.ndarray]
+_Part = TypeVar("_Part")
 
 
 class DamagedError(InputError):
@@ -44,6 +47,24 @@ class Counters:
     restarts: dict[str, int] = dataclasses.field(default_factory=dict)
     recent_returns: list[float] = dataclasses.field(default_factory=list)
 
+    def is_complete(self, config: Config) -> bool:
+        """Whether `total_steps` have been played, and no whole update is still owed for them."""
+        steps_per_update = config.learner.batch_size / config.replay.samples_per_step
+        owed_updates = int(self.owed_steps / steps_per_update + 1e-9)
+        return self.steps >= config.total_steps and owed_updates == 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A checkpoint.json, migrated and checked."""
+
+    config: Config
+    spec: Spec
+    counters: Counters
+    trained_on: list[str]
+    sha256: dict[str, str]
+    """By the name of an array file, without its suffix."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
@@ -62,7 +83,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     with files.atomic(path) as scratch:
         scratch.mkdir()
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": migration.FORMAT_VERSION,
             "counters": dataclasses.asdict(checkpoint.counters),
             "trained_on": checkpoint.trained_on,
             "spec": dataclasses.asdict(checkpoint.spec),
@@ -80,20 +101,51 @@ def read(path: Path, training_state: bool = False) -> Checkpoint:
     """The checkpoint in the folder `path`, checked against its hashes."""
 
     def part(name: str) -> Arrays:
-        return read_arrays(path / f"{name}.safetensors", record["sha256"][name])
+        if name not in record.sha256:
+            raise DamagedError(f"{path / RECORD_FILE} is damaged: sha256.{name} is missing")
+        return read_arrays(path / f"{name}.safetensors", record.sha256[name])
 
-    record = read_record(path / RECORD_FILE)
+    record = record_of(path)
+    return Checkpoint(
+        config=record.config,
+        spec=record.spec,
+        counters=record.counters,
+        trained_on=record.trained_on,
+        network=part("network"),
+        training_state=part("training_state") if training_state else None,
+    )
+
+
+def record_of(path: Path) -> Record:
+    """All but the arrays of the checkpoint in the folder `path`."""
+    files.recover(path.parent)
+    stored = read_record(path / RECORD_FILE)
     try:
-        return Checkpoint(
-            config=load(Config, [record["config"]]),
-            spec=Spec(**record["spec"] | {"frame_shape": tuple(record["spec"]["frame_shape"])}),
-            counters=Counters(**record["counters"]),
-            trained_on=record["trained_on"],
-            network=part("network"),
-            training_state=part("training_state") if training_state else None,
+        record = Record(
+            config=_config(_typed(stored, "config", dict), stored["format_version"]),
+            spec=_typed(stored, "spec", Spec),
+            counters=_typed(stored, "counters", Counters),
+            trained_on=_typed(stored, "trained_on", list[str]),
+            sha256=_typed(stored, "sha256", dict[str, str]),
         )
-    except (KeyError, TypeError) as error:
-        raise DamagedError(f"{path / RECORD_FILE} is damaged: {error!r}") from None
+        _check_counters(stored["counters"])
+        if "network" not in record.sha256:
+            raise ValueError("sha256.network is missing")
+    except ValueError as error:
+        raise DamagedError(f"{path / RECORD_FILE} is damaged: {error}") from None
+    return record
+
+
+def latest_record(
+    run: Path, on_damage: Callable[[DamagedError], None] = lambda error: None
+) -> Record | None:
+    """That of a run's newest checkpoint whose record is whole."""
+    for path in reversed(all_in(run)):
+        try:
+            return record_of(path)
+        except DamagedError as error:
+            on_damage(error)
+    return None
 
 
 def path_for(run: Path, step: int) -> Path:
@@ -102,6 +154,8 @@ def path_for(run: Path, step: int) -> Path:
 
 def all_in(run: Path) -> list[Path]:
     """A run folder's checkpoints, oldest first."""
+    files.recover(run)
+    files.recover(run / "checkpoints")
     found = [p for p in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
     return sorted(found, key=step_of)
 
@@ -111,27 +165,30 @@ def step_of(path: Path) -> int:
 
 
 def weights_hash(path: Path) -> str:
-    return read_record(path / RECORD_FILE)["sha256"]["network"][:HASH_DIGITS]
+    return record_of(path).sha256["network"][:HASH_DIGITS]
 
 
 def prune(run: Path, keep: int, spared: Container[Path]) -> None:
     """Deletes all but the last `keep` checkpoints, and those that are `spared` or to be kept.
 
     One that fell on the `checkpoint.period_steps` of its day loses only its training state.
+    So does one whose damaged record cannot say.
     """
     for path in all_in(run)[:-keep]:
         state = path / "training_state.safetensors"
         if path in spared or not state.exists():
             continue
-        period = None
-        with contextlib.suppress(DamagedError, KeyError, TypeError):
-            period = read_record(path / RECORD_FILE)["config"]["checkpoint"]["period_steps"]
+        try:
+            period = record_of(path).config.checkpoint.period_steps
+        except DamagedError:
+            period = 1
         files.remove(state if period and step_of(path) % period == 0 else path)
 
 
 def find(reference: str | Path) -> Path:
     """The checkpoint that a user means: a checkpoint's folder, or a run folder's latest."""
     path = Path(reference).expanduser()
+    files.recover(path.parent)
     if (path / RECORD_FILE).is_file():
         return path
     if found := all_in(path):
@@ -159,14 +216,49 @@ def read_arrays(path: Path, sha256: str) -> Arrays:
 
 
 def read_record(path: Path) -> dict[str, Any]:
+    """A JSON file of a format version that this release reads, as it was stored."""
     try:
         record = json.loads(path.read_bytes())
-        is_newer = record["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DamagedError(f"{path} is damaged: {error!r}") from None
-    if is_newer:
-        raise InputError(
-            f"{path} has format version {record['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}: upgrade distributed-rl"
-        )
+    except OSError as error:
+        raise DamagedError(f"{path} is damaged: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(f"{path} is damaged: {error}") from None
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if type(version) is not int or version < 1:
+        raise DamagedError(f"{path} is damaged: it gives no format_version")
+    migration.refuse_newer(version, path)
     return record
+
+
+_adapter = functools.cache(pydantic.TypeAdapter)
+
+
+def _typed(stored: dict[str, Any], key: str, kind: type[_Part]) -> _Part:
+    try:
+        text = json.dumps(stored.get(key))
+        return _adapter(kind).validate_json(text, strict=True, extra="forbid")
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, [key, *first["loc"]]))
+        raise ValueError(f"{place}: {first['msg']}") from None
+
+
+def _check_counters(stored: dict[str, Any]) -> None:
+    """A counter that is missing must not start again from 0."""
+    for name in "steps", "updates", "episodes", "seconds", "owed_steps":
+        if not 0 <= stored.get(name, -1) < math.inf:
+            raise ValueError(f"counters.{name} is missing or out of range")
+
+
+def _config(stored: dict[str, Any], version: int) -> Config:
+    values = migration.migrate(loading.flatten(stored), version)
+    if "games" not in values:
+        raise ValueError("config.games is missing")
+    config = loading.load(Config, [values])
+    # Settings may be given as text, and `true` would pass for 1. Stored ones have their own type.
+    parsed = loading.flatten(config.model_dump(mode="json"))
+    for key, value in values.items():
+        types = {type(value), type(parsed[key])}
+        if len(types) > 1 and types != {int, float}:
+            raise ValueError(f"config.{key} has the wrong type")
+    return config

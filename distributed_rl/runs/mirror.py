@@ -16,9 +16,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import fsspec
-import yaml
 
-from distributed_rl.config.loading import flatten
+from distributed_rl.config.loading import read_stored
 from distributed_rl.errors import InputError, RunError
 from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import RunFolder
@@ -112,7 +111,7 @@ def stored_settings(url: str) -> dict[str, Any]:
     with _opened(url) as store:
         if not store.index()["folders"]:
             return {}
-        stored = flatten(yaml.safe_load(store.read("config.yaml")))
+        stored = read_stored(store.read("config.yaml"), "its config.yaml")
     return {key: value for key, value in stored.items() if key not in ("run_dir", "address")}
 
 

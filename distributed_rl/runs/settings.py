@@ -1,6 +1,5 @@
 """A training run's settings: what the user gave, on top of what its folder already holds."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,10 +42,8 @@ def check_resumable(place: str | Path, trained: Config, wanted: Config) -> None:
 
 def of_checkpoint(run: Path) -> dict[str, Any]:
     """The settings that a run's weights were trained with. Empty if no checkpoint can say."""
-    for path in reversed(checkpoint.all_in(run)):
-        with contextlib.suppress(checkpoint.DamagedError, KeyError, AttributeError):
-            return loading.flatten(checkpoint.read_record(path / checkpoint.RECORD_FILE)["config"])
-    return {}
+    record = checkpoint.latest_record(run)
+    return loading.flatten(record.config.model_dump()) if record else {}
 
 
 def _stored(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -58,6 +55,9 @@ def _stored(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         raise InputError("run_dir is a local folder; give the URL as --mirror")
     if places.run_dir and (folder := RunFolder(places.run_dir)).holds_run():
         # What a damaged config.yaml lacks must not fall back to the defaults.
-        stored = loading.stack(Config, [of_checkpoint(folder.path), folder.config_file])
+        written = loading.read_file(Config, folder.config_file, is_stored=True)
+        stored = loading.stack(Config, [of_checkpoint(folder.path), written])
         return str(folder.path), stored
-    return (places.mirror, mirror.stored_settings(places.mirror)) if places.mirror else ("", {})
+    if places.mirror:
+        return places.mirror, loading.stack(Config, [mirror.stored_settings(places.mirror)])
+    return "", {}

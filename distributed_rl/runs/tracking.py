@@ -24,6 +24,7 @@ from distributed_rl.runs.folder import Row, RunFolder
 
 IDENTITY_FILE = "wandb.json"
 CONNECT_SECONDS = 10
+ROOM_BYTES = 256_000  # with less, the client's own writes would soon fail
 SPARE_SECONDS = 30  # for the writer to start and catch up, on top of its own timeouts
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,9 @@ class Tracker:
 
     A training run passes `history`, its rows so far: it then continues the folder's W&B run, and
     sends whichever of those rows W&B lacks. Any other `job` starts a new W&B run.
+
+    While the disk is full, calls wait in memory. The client does not get over a failed write, so a
+    training run's is ended then, and a new one takes over as it would after a resume.
     """
 
     def __init__(
@@ -52,21 +56,22 @@ class Tracker:
         name: str | None = None,
     ) -> None:
         self._name = name
-        self._folder, self._config, self._history, self._job = folder, config, history, job
+        self._folder, self._config, self._job = folder, config, job
+        self._history = None if history is None else list(history)
         self._mode: str = config.wandb.mode
         if self._mode == "auto":
             self._mode = os.environ.get("WANDB_MODE") or "auto"
         self._writer: subprocess.Popen[str] | None = None
-        self._waiting: list[str] = []
+        self._waiting: list[tuple[str, dict[str, Any]]] = []
+        self._is_paused = False
         self._queue = ThreadPoolExecutor(1, "wandb")
-        self._listener = threading.Thread(target=self._listen, daemon=True)
 
     def __enter__(self) -> Self:
         return self
 
     def log(self, row: Row) -> None:
         """A value that is a list is a table: its header, and then its rows."""
-        self._send("log", can_wait=row.get("updates") == 0, row=row)
+        self._send("log", can_wait=row.get("updates") == 0, row=dict(row))
 
     def log_video(self, path: Path) -> None:
         self._send("video", path=path.absolute())
@@ -86,28 +91,46 @@ class Tracker:
         except subprocess.TimeoutExpired:
             logger.warning("W&B did not finish in time. metrics.jsonl has every row.")
         finally:
-            self._writer.kill()
-            self._listener.join()
+            self._end_writer()
             self._queue.shutdown(cancel_futures=True)
-            with contextlib.suppress(OSError):
-                self._writer.__exit__(None, None, None)
 
     def _send(self, kind: str, can_wait: bool = False, **arguments: Any) -> None:
         """The writer starts with the first call that cannot wait: start-up needs the cores."""
         if self._mode == "disabled":
             return
-        self._waiting.append(json.dumps([kind, arguments], default=str))
-        if self._writer is None and not can_wait:
-            try:
-                self._start()
-            except OSError as error:
-                logger.warning("Going on without W&B: %s", error)
-                self._mode = "disabled"
-        if self._writer:
-            self._queue.submit(self._write, "\n".join(self._waiting))
-            self._waiting.clear()
+        self._waiting.append((kind, arguments))
+        if self._writer is None and can_wait:
+            return
+        try:
+            if self._writer is None or self._history is not None:
+                files.check_room(self._folder.path, ROOM_BYTES)
+            writer = self._writer or self._start()
+        except OSError as error:
+            self._pause(error)
+            return
+        self._is_paused = False
+        for call in self._waiting:
+            self._queue.submit(_write, writer, json.dumps(call, default=str))
+        if self._history is not None:
+            self._history += [sent["row"] for name, sent in self._waiting if name == "log"]
+        self._waiting.clear()
 
-    def _start(self) -> None:
+    def _pause(self, error: OSError) -> None:
+        if not self._is_paused:
+            logger.warning("Going on without W&B for now: %s.", error.strerror)
+        self._is_paused = True
+        self._end_writer()
+
+    def _end_writer(self) -> None:
+        if self._writer is None:
+            return
+        self._writer.kill()
+        self._listener.join()
+        with contextlib.suppress(OSError):
+            self._writer.__exit__(None, None, None)
+        self._writer = None
+
+    def _start(self) -> subprocess.Popen[str]:
         home = self._folder.path / "wandb"
         home.mkdir(exist_ok=True)
         opening = {
@@ -136,8 +159,10 @@ class Tracker:
                 env=environment,
                 start_new_session=True,  # Ctrl-C is for the driver, which has rows still to send
             )
+        self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
-        self._waiting.insert(0, json.dumps(opening, default=str))
+        self._queue.submit(_write, self._writer, json.dumps(opening, default=str))
+        return self._writer
 
     def _identity(self) -> dict[str, Any]:
         """What names the run in W&B. The folder keeps it, for resumes and later evaluations."""
@@ -162,16 +187,16 @@ class Tracker:
         files.write_text(file, json.dumps(identity, indent=1))
         return identity
 
-    def _write(self, line: str) -> None:
-        assert self._writer and self._writer.stdin
-        print(line, file=self._writer.stdin, flush=True)  # if it has died, `_listen` says so
-
     def _listen(self) -> None:
         assert self._writer and self._writer.stdout
         for line in self._writer.stdout:
             logger.info("%s", line.rstrip())
-        if self._writer.wait():
+        if self._writer.wait() and not self._is_paused:
             logger.warning("W&B has stopped; see %s.", self._folder.path / "wandb" / "writer.log")
+
+
+def _write(writer: subprocess.Popen[str], line: str) -> None:
+    print(line, file=writer.stdin, flush=True)  # if it has died, `_listen` says so
 
 
 def log_evaluation(

@@ -48,8 +48,9 @@ class Writer:
         step = -1
         if not self._run.offline:
             step = self._run.summary.get("global_step", -1)
-        elif self._mark.exists():
-            step = int(self._mark.read_text())
+        else:
+            with contextlib.suppress(OSError, ValueError):
+                step = int(self._mark.read_text())
         # W&B may be ahead of a history that was rewound to a checkpoint.
         self._step = min(step, history[-1]["global_step"] if history else -1)
         self._earlier = (self._step, time.monotonic())
@@ -103,7 +104,8 @@ class Writer:
     def _remember(self, step: int) -> None:
         """Notes how far the run files reach. After a crash it errs low: a repeat, not a gap."""
         if self._is_training:
-            files.write_text(self._mark, str(step))
+            with contextlib.suppress(OSError):  # on a full disk, the earlier mark stands
+                files.write_text(self._mark, str(step))
 
 
 def _connect(
