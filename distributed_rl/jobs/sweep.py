@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import math
 import os
 import subprocess
 import sys
@@ -167,21 +168,25 @@ def _default_folder(sources: Sequence[loading.Source], settings: Mapping[str, An
 
 def _read_progress(trial: Trial) -> None:
     """Marks a finished run. In a sweep, `max_minutes` is a run's budget over all invocations."""
-    config, saved = trial.config, checkpoint.all_in(trial.run_dir)
-    try:
-        counters = checkpoint.read_record(saved[-1] / checkpoint.RECORD_FILE)["counters"]
-    except (IndexError, KeyError, InputError):
+    config = trial.config
+    record = checkpoint.latest_record(trial.run_dir, on_damage=logger.warning)
+    if record is None:
         return
-    solved = has_reached(config.stop_at_return, counters["recent_returns"])
-    left = config.max_minutes and config.max_minutes - counters["seconds"] / 60
-    if counters["steps"] >= config.total_steps:
-        scored = RunFolder(trial.run_dir).last_row().get("eval/step")
-        if not config.eval.period_steps or scored == counters["steps"]:
+    counters = record.counters
+    minutes_left = (config.max_minutes or math.inf) - counters.seconds / 60
+    if counters.is_complete(config):
+        scored = {row.get("eval/step") for row in RunFolder(trial.run_dir).stream_rows()}
+        if not config.eval.period_steps or counters.steps in scored:
             trial.status = "finished"
-    elif solved or (left is not None and left <= 0):
+    elif _has_reached_goal(config, counters) or minutes_left <= 0:
         trial.status = "finished"
-    elif left:
-        trial.settings["max_minutes"] = left
+    elif config.max_minutes:
+        trial.settings["max_minutes"] = minutes_left
+
+
+def _has_reached_goal(config: Config, counters: checkpoint.Counters) -> bool:
+    is_solved = has_reached(config.stop_at_return, counters.recent_returns)
+    return is_solved or counters.is_complete(config)
 
 
 def _run_all(
@@ -199,7 +204,11 @@ def _run_all(
                     process.terminate()
             while queue and len(running) < slots and not is_stopping:
                 trial = queue.popleft()
-                running[_launch(trial, share)] = trial
+                try:
+                    running[_launch(trial, share)] = trial
+                except OSError as error:  # such as no room for its log; the others go on
+                    trial.status = "failed"
+                    trial.error = f"cannot start it: {error}"
             time.sleep(0.1)
             for process in [process for process in running if process.poll() is not None]:
                 _conclude(running.pop(process), process.returncode, is_stopping)
@@ -224,14 +233,22 @@ def _launch(trial: Trial, share: dict[str, float]) -> subprocess.Popen[bytes]:
             stderr=log,
             env=environment,
             start_new_session=True,  # a Ctrl-C reaches it once, through the sweep
+            preexec_fn=ray_session.dying_with_parent(),
         )
+
+
+def _drop_replay(trial: Trial) -> None:
+    """It takes gigabytes that only a resume reads. A run that `max_minutes` stopped keeps it."""
+    record = checkpoint.latest_record(trial.run_dir)
+    is_over = record is not None and _has_reached_goal(trial.config, record.counters)
+    if is_over and "checkpoint.save_replay" not in trial.settings:
+        files.remove(trial.run_dir / "replay")
 
 
 def _conclude(trial: Trial, exit_status: int, is_stopping: bool) -> None:
     if exit_status == 0:
         trial.status = "finished"
-        if "checkpoint.save_replay" not in trial.settings:  # gigabytes that only a resume reads
-            files.remove(trial.run_dir / "replay")
+        _drop_replay(trial)
     elif is_stopping:
         trial.status = "stopped"
     else:

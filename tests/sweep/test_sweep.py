@@ -8,9 +8,10 @@ import pytest
 
 from distributed_rl.cli.main import main
 from distributed_rl.config.sweep import grid
+from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
-from distributed_rl.jobs.sweep import share_out, sweep
-from distributed_rl.runs import checkpoint, files
+from distributed_rl.jobs.sweep import _conclude, share_out, sweep
+from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.training.nodes import Node
 from tests.made_up import scored_run
@@ -93,12 +94,19 @@ def test_as_many_run_at_once_as_fit(configure, live, settings, expected):
     assert (slots, share["cluster.cpus"], share["cluster.gpus"]) == expected
 
 
-def test_max_minutes_is_a_budget_and_an_old_share_is_forgotten(configure, tmp_path):
-    folder = RunFolder(tmp_path / "s" / "pong,seed=0")
-    folder.write_config(configure({"cluster.cpus": 1, "max_minutes": 1}))
-    counters = {"steps": 5, "seconds": 120, "recent_returns": [3] * 50}
-    record = json.dumps({"format_version": 1, "counters": counters})
-    files.write_text(checkpoint.path_for(folder.path, 5) / checkpoint.RECORD_FILE, record)
+def saved_run(config, **counters):
+    """Adds a checkpoint to the one run of the sweep in `s`."""
+    folder = RunFolder("s/pong,seed=0")
+    folder.write_config(config)
+    counted = checkpoint.Counters(**counters)
+    saved = checkpoint.Checkpoint(config, Spec((4,), 1, 2, False), counted, ["pong"], {}, {})
+    checkpoint.write(path := checkpoint.path_for(folder.path, counted.steps), saved)
+    return path
+
+
+def test_max_minutes_is_a_budget_and_an_old_share_is_forgotten(configure):
+    config = configure({"cluster.cpus": 1, "max_minutes": 1})
+    saved_run(config, steps=5, seconds=120, recent_returns=[3] * 50)
 
     def trial(**settings):
         return sweep(run_dir="s", dry_run=True, **settings).trials[0]
@@ -116,6 +124,51 @@ def test_a_run_is_not_finished_until_its_last_checkpoint_is_scored(tmp_path):
     assert sweep(run_dir="s", dry_run=True).trials[0].status == "finished"
 
 
+@pytest.mark.parametrize(("owed_steps", "status"), [(15.5, "finished"), (16, "waiting")])
+def test_a_run_is_not_finished_while_it_owes_an_update(configure, owed_steps, status):
+    saved_run(configure("debug"), steps=2000, owed_steps=owed_steps)  # an update every 16 steps
+
+    assert sweep("debug", run_dir="s", dry_run=True).trials[0].status == status
+
+
+def test_damage_in_a_run_is_named_and_holds_up_no_sweep(configure, capsys):
+    config = configure("debug", {"eval.period_steps": 2000})
+    saved_run(config, steps=1000)
+    record = saved_run(config, steps=2000) / checkpoint.RECORD_FILE
+    history = RunFolder("s/pong,seed=0").metrics_file
+    history.write_text('{"global_step": 2000, "eval/step": 2000}\n[garbage\n')
+    arguments = ["sweep", "--run_dir=s", "--dry_run"]
+
+    assert main(arguments) == 0
+    said = capsys.readouterr()
+    assert said.out.startswith("finished") and f"{history}, line 2 is damaged" in said.err
+
+    record.write_text(record.read_text().replace('"steps": 2000', '"steps": "2000"'))
+    assert main(arguments) == 0
+    said = capsys.readouterr()
+    assert said.out.startswith("waiting") and f"{record} is damaged: counters.steps" in said.err
+
+
+@pytest.mark.parametrize(
+    ("counters", "is_kept"),
+    [
+        ({"steps": 500, "seconds": 60}, True),
+        ({"steps": 2000, "seconds": 60, "owed_steps": 16}, True),
+        ({"steps": 2000}, False),
+        ({"steps": 500, "recent_returns": [3] * 50}, False),
+    ],
+)
+def test_only_a_run_that_reached_its_goal_loses_its_replay(configure, counters, is_kept):
+    settings = {"max_minutes": 1, "stop_at_return": 3}
+    [trial] = sweep("debug", run_dir="s", dry_run=True, **settings).trials
+    saved_run(configure("debug", settings), **counters)
+    (trial.run_dir / "replay").mkdir()
+
+    _conclude(trial, exit_status=0, is_stopping=False)
+    assert (trial.status, (trial.run_dir / "replay").exists()) == ("finished", is_kept)
+
+
+@pytest.mark.slow
 def test_ctrl_c_checkpoints_and_the_next_sweep_finishes_what_is_missing(tmp_path, capsys):
     run = RunFolder(tmp_path / "s" / "Acrobot-v1,seed=0")
     good = ["sweep", "debug", "--run_dir=s", "--json", "--games=Acrobot-v1", "--parallel=1"]
