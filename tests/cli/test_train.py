@@ -68,6 +68,7 @@ def test_help_loads_nothing_heavy(command):
     assert f"drl {command}" in done.stdout and not imported & {"torch", "ray", "wandb", "numba"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_run_stays_on_loopback_and_a_signal_checkpoints_it(tmp_path, number):
     arguments = ["pong", "debug", "--total_steps=1e7", "--workers.envs=2", "--json"]
