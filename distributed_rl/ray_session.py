@@ -132,7 +132,7 @@ def _start_local(stack: contextlib.ExitStack) -> None:
     is_linux = sys.platform == "linux"
     end_with_us = stack.enter_context(reaper()) if is_linux else None
 
-    def popen(*arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
+    def popen(*arguments: Any, **options: Any) -> subprocess.Popen[Any]:
         # In sessions of their own, Ray's processes outlive a signal sent to our group (as `timeout`
         # or a closed terminal sends it) long enough for a last checkpoint.
         process = subprocess.Popen(*arguments, **options, start_new_session=is_linux)

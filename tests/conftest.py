@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -21,6 +22,14 @@ def local_ray():
     """One private Ray for a whole test file."""
     with ray_session.connect():
         yield
+
+
+@pytest.fixture
+def plain_logging(monkeypatch):
+    """Messages go to `caplog` alone, even after a test has called the command line's `main`."""
+    logger = logging.getLogger("distributed_rl")
+    monkeypatch.setattr(logger, "propagate", True)
+    monkeypatch.setattr(logger, "handlers", [])
 
 
 @pytest.fixture

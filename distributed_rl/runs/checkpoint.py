@@ -230,7 +230,7 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-_adapter = functools.cache(pydantic.TypeAdapter)
+_adapter: Callable[[type], pydantic.TypeAdapter] = functools.cache(pydantic.TypeAdapter)
 
 
 def _typed(stored: dict[str, Any], key: str, kind: type[_Part]) -> _Part:

@@ -218,7 +218,7 @@ def _as_row(line: bytes, required: Collection[str]) -> Row:
         raise ValueError("it is not a JSON object")
     for axis in AXES:
         if axis in row or axis in required:
-            value = row.get(axis)
+            value = row.get(axis, math.nan)
             if type(value) not in (int, float) or not 0 <= value < math.inf:
                 raise ValueError(f"it has no number for {axis}")
     return row

@@ -16,7 +16,7 @@ from typing import Any
 
 import wandb
 
-from distributed_rl.runs import artifacts, files
+from distributed_rl.runs import artifacts, files, wandb_parts
 from distributed_rl.runs.folder import Row
 from distributed_rl.runs.tracking import CONNECT_SECONDS
 
@@ -42,6 +42,8 @@ class Writer:
         self._folder, self._is_training = Path(folder), history is not None
         self._mark = self._folder / "wandb" / "logged_step"
         self._defined = set(AXES)
+        if self._is_training:
+            wandb_parts.mend(self._folder / "wandb", identity["id"])
         self._run = _connect(self._folder, identity, job, mode, config)
         self._run.config.update(_provenance(self._run), allow_val_change=True)
 

@@ -2,7 +2,6 @@ import copy
 import errno
 import itertools
 import json
-import logging
 import signal
 import subprocess
 import sys
@@ -17,6 +16,8 @@ from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.training.resume import latest_whole_checkpoint
 from tests.faults import full_disk
+
+pytestmark = pytest.mark.usefixtures("plain_logging")
 
 REPLACE_AND_DIE = """
 import itertools, os, pathlib, sys
@@ -33,11 +34,6 @@ with files.atomic(pathlib.Path(sys.argv[1])) as scratch:
     for name in "checkpoint.json", "weights":
         (scratch / name).write_text("new")
 """
-
-
-@pytest.fixture(autouse=True)
-def logs_propagate(monkeypatch):
-    monkeypatch.setattr(logging.getLogger("distributed_rl"), "propagate", True)
 
 
 @pytest.fixture
