@@ -31,7 +31,7 @@ def cases(size: int, run: str) -> dict[str, tuple[str, str]]:
         ),
         "eval, 4 episodes": (
             f"eval {run} --episodes={4 * size}",
-            f"evaluate('{run}', episodes={4 * size})",
+            f"evaluate('{run}', seed=1, episodes={4 * size})",
         ),
         "watch, 5 seconds": (
             f"watch {run} --max_seconds={length}",

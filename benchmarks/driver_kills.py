@@ -46,7 +46,7 @@ def driver_kills(cluster: LocalCluster, run_dir: Path, kills: int, seed: int) ->
         "exit_status": status,
         "reached_total_steps": _saved_step(run_dir) == steps[-1] == total,
         "one_history": steps == sorted(set(steps)),
-        "said_replay_was_refilled": "refilling" in driver.log,
+        "replay_was_refilled": "refilling" in driver.log,
     }
 
 

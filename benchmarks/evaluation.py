@@ -4,6 +4,8 @@ python benchmarks/evaluation.py CHECKPOINT [--games=pong] [--episodes=64] [--max
 """
 
 import argparse
+import shutil
+import tempfile
 import time
 
 import numpy as np
@@ -75,16 +77,17 @@ def main() -> None:
     arguments = parser.parse_args()
     names = games.expand(arguments.games.split(","))
     settings = {"random": False, "wandb": {"mode": "disabled"}}
-    with ray_session.connect():
+    with ray_session.connect(), tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(locate(arguments.checkpoint), f"{scratch}/copy")  # with no records
         cores = int(ray.cluster_resources()["CPU"])
         task = ray.remote(num_cpus=1)(emulator_steps)
         parts = ray.get([task.remote(names[core::cores] or names) for core in range(cores)])
         alone = sum(steps / seconds for steps, seconds in parts)
         # Each process imports torch and loads the compiled loops once. That is not timed.
         warm_up = {"games": names[0], "episodes": 4 * cores, "env": {"max_frames": 4}}
-        evaluate(arguments.checkpoint, **warm_up, **settings)
+        evaluate(copy, **warm_up, **settings)
         timed = {"episodes": arguments.episodes, "env": {"max_frames": arguments.max_frames}}
-        result = evaluate(arguments.checkpoint, games=names, **timed, **settings)
+        result = evaluate(copy, games=names, **timed, **settings)
     steps = sum(sum(each["lengths"]) for each in result["games"].values())
     rate = steps / result["seconds"]
     print(f"{len(names)} games on {cores} cores: {steps:,} steps in {result['seconds']:.1f} s")

@@ -92,8 +92,7 @@ class Driver:
     @property
     def row(self) -> Row:
         """The latest metrics, with 0 for any not yet seen."""
-        rows = self.folder.rows()
-        return _Zeros(rows[-1] if rows else {})
+        return _Zeros(self.folder.last_row())
 
     def until(self, condition: Callable[[], object], seconds: float = 600) -> None:
         deadline = time.monotonic() + seconds

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from distributed_rl.training.fleet import ENVIRONMENT
+from distributed_rl.training.ray_fleet import ENVIRONMENT
 
 ROOT = Path(__file__).parents[1]
 PEERS_PYTHON = ROOT / ".venv-peers/bin/python"

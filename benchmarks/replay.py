@@ -2,8 +2,8 @@
 
 python -m benchmarks.replay [--capacities 100000 1000000] [--seconds=3]
 
-As in peers/buffers.py: chunks of 512 Pong steps go in; prioritized batches of 256 come out as whole
-stacks in another process, their priorities go back, and two calls are in flight.
+As in peers/buffers.py: rollouts of 512 Pong steps go in; prioritized batches of 256 come out as
+whole stacks in another process, their priorities go back, and two calls are in flight.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from distributed_rl.envs.spec import describe
 from distributed_rl.ray_session import ray
 from distributed_rl.replay.shard import Shard
 from distributed_rl.training import actors
-from distributed_rl.training.fleet import ENVIRONMENT
+from distributed_rl.training.ray_fleet import ENVIRONMENT
 
 BATCH_SIZE = 256
 
@@ -44,11 +44,11 @@ def time_shard(capacity: int, seconds: float) -> dict[str, Any]:
     config, rng = Config(), np.random.default_rng(0)
     spec = describe(config.games, config.env)
     play = player(config, spec, epsilon=1.0, packed=True)
-    chunk = [play() for _ in range(3)][-1]
+    rollout = [play() for _ in range(3)][-1]
     shard = ray.remote(actors.Shard).options(runtime_env={"env_vars": ENVIRONMENT}).remote()
     shard.call.remote("build", config, spec, capacity, np.random.SeedSequence(0))
-    stored = ray.put(chunk)
-    ray.get([shard.call.remote("add", stored) for _ in range(capacity // chunk.steps + 1)])
+    stored = ray.put(rollout)
+    ray.get([shard.call.remote("add", stored) for _ in range(capacity // rollout.steps + 1)])
     writes = []
 
     def receive(batch: Any) -> int:
@@ -61,7 +61,7 @@ def time_shard(capacity: int, seconds: float) -> dict[str, Any]:
         return shard.call_with_payload.remote("sample", BATCH_SIZE, 1.0)[1]
 
     inserts = rate(
-        pipelined(lambda: shard.call.remote("add", chunk), lambda _: chunk.steps), seconds
+        pipelined(lambda: shard.call.remote("add", rollout), lambda _: rollout.steps), seconds
     )
     samples = rate(pipelined(draw, receive), seconds)
     ray.get(writes)
@@ -77,10 +77,10 @@ def bytes_per_step(game: str, preset: str, rounds: int = 12) -> tuple[float, flo
     config = load(Config, [preset, {"games": game}])
     spec = describe(config.games, config.env)
     play, shard = player(config, spec, 1.0, packed=True), Shard(config, spec, 10**5, CPU, True)
-    chunks = [play() for _ in range(rounds * 32 // config.segment_steps)]
-    status = [shard.add(chunk) for chunk in chunks][-1]
+    rollouts = [play() for _ in range(rounds * 32 // config.segment_steps)]
+    status = [shard.add(rollout) for rollout in rollouts][-1]
     return sum(
-        len(pickle.dumps(chunk)) for chunk in chunks
+        len(pickle.dumps(rollout)) for rollout in rollouts
     ) / status.steps, status.bytes / status.steps
 
 

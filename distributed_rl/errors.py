@@ -16,6 +16,10 @@ class RunError(RuntimeError):
     """A run that started and could not go on: exit status 1."""
 
 
+class DivergedError(RunError):
+    """The learner's state is no longer worth saving."""
+
+
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     """The error for a misspelt name, with the nearest real one."""
     by_lowercase = {choice.lower(): choice for choice in choices}

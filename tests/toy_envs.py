@@ -85,6 +85,11 @@ class Buggy(Ring):
         return super().step(action)
 
 
+class Broken(Ring):
+    def step(self, action):
+        raise ZeroDivisionError("a bug in the user's environment")
+
+
 class Explosive(Ring):
     """Its rewards turn to NaN after a while."""
 
@@ -101,4 +106,5 @@ gymnasium.register("Direction-v0", Direction)
 gymnasium.register("Left-v0", Lever, max_episode_steps=20, kwargs={"paying": 0})
 gymnasium.register("Right-v0", Lever, max_episode_steps=20, kwargs={"paying": 1})
 gymnasium.register("Buggy-v0", Buggy)
+gymnasium.register("Broken-v0", Broken)
 gymnasium.register("Explosive-v0", Explosive, max_episode_steps=3)

@@ -28,6 +28,7 @@ class Episode(NamedTuple):
 
 class WorkerReport(NamedTuple):
     steps: int
+    segments: int
     episodes: list[Episode]
     mean_epsilon: float
     weights_version: int
@@ -51,6 +52,7 @@ class _Group:
             spec, self.legal, config.segment_steps, config.learner.n_step, config.learner.gamma
         )
         self._score = np.zeros(len(games))
+        self._action = np.zeros(len(games), np.int32)
         self._steps = np.full(len(games), -1)  # an episode's first frame is no step
 
     def observe(self, epsilon: np.ndarray, episodes: list[Episode]) -> np.ndarray:
@@ -60,17 +62,27 @@ class _Group:
         last = tick.terminated | tick.truncated
         self._score += tick.reward
         self._steps += 1
+        first = self._steps == 0
         for env in last.nonzero()[0]:
             score, steps = float(self._score[env]), int(self._steps[env])
             episodes.append(Episode(self._games[env], score, steps, float(epsilon[env])))
             self._score[env], self._steps[env] = 0, -1
         reward = np.sign(tick.reward) if self._clip else tick.reward
         terminal = tick.terminated | (tick.life_lost & self._protocol.terminal_on_life_loss)
-        return self.writer.observe(tick.frame, reward, terminal, last)
+        facts = {
+            "first": first,
+            "previous_action": self._action,
+            "raw_reward": tick.reward.astype(np.float32),
+            "terminated": tick.terminated,
+            "truncated": tick.truncated,
+            "life_lost": tick.life_lost,
+        }
+        return self.writer.observe(tick.frame, reward, terminal, last, **facts)
 
     def act(self, action: np.ndarray, q: np.ndarray) -> None:
         for rows, batch in self._batches:
             batch.send(action[rows[0] : rows[-1] + 1])
+        self._action[:] = action
         self.writer.act(action, q)
 
 
@@ -122,7 +134,12 @@ class Worker:
         segments = self._cut(max_steps)
         mean_epsilon = float(epsilon.mean())
         report = WorkerReport(
-            segments.steps, episodes, mean_epsilon, self._version, inference_seconds
+            segments.steps,
+            len(segments.priority),
+            episodes,
+            mean_epsilon,
+            self._version,
+            inference_seconds,
         )
         return report, segments
 
@@ -130,16 +147,17 @@ class Worker:
         """Steps beyond `max_steps` are left over for the next call, which then plays none."""
         left_over = self._left_over
         cuts = [left_over] if left_over else [group.writer.cut() for _, group in self._groups]
-        segments = Segments(*map(np.concatenate, zip(*cuts, strict=True))) if cuts[1:] else cuts[0]
+        segments = Segments.join(cuts) if cuts[1:] else cuts[0]
         is_step = segments.priority != 0
         is_step &= is_step.cumsum().reshape(is_step.shape) <= max_steps
         rest = segments._replace(priority=np.where(is_step, 0, segments.priority))
         rows = rest.priority.any(1)
-        self._left_over = Segments(*(field[rows] for field in rest)) if rows.any() else None
+        self._left_over = rest.take(rows) if rows.any() else None
         first = segments.priority if self._first_priority == "worker" else np.float32(np.inf)
         segments = segments._replace(priority=np.where(is_step, first, 0))
-        if not (used := is_step.any(1)).all():
-            segments = Segments(*(field[used] for field in segments))
+        used = np.flatnonzero(is_step.any(1))
+        if len(used) < len(is_step):
+            segments = segments.take(used)
         if self._packed:
             segments = segments._replace(frames=pack(segments.frames, self._spec))
         return segments

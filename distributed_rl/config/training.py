@@ -72,14 +72,14 @@ class ReplayConfig(Section):
 
 
 class CheckpointConfig(Section):
-    period_minutes: Positive = 5.0
+    period_minutes: Positive = 0.75
     """Minutes between checkpoints."""
     period_steps: Count | None = None
     """Also keep the weights at every multiple of this many steps, for `drl eval --all`."""
     keep: Annotated[Count, Field(ge=2)] = 3
     """Checkpoints kept, so that a damaged one has a predecessor."""
     save_replay: bool = True
-    """Save replay, compressed, at a clean stop."""
+    """Save replay, compressed, as it grows, so that a resume or a new shard has it back."""
 
 
 class ClusterConfig(Section):
@@ -100,6 +100,8 @@ class Config(Section):
     """Games that must never be trained on."""
     seed: Replicate[Whole] = 0
     """Seeds the network, environments, exploration and sampling."""
+    deterministic: Incidental[bool] = False
+    """Make one seed and one layout give the same weights, bit for bit. It is slower."""
     run_dir: Incidental[str | None] = None
     """The run folder; one that holds a run is resumed. Unset: a new folder under runs/."""
     init_from: str | None = None

@@ -22,6 +22,8 @@ class Priorities:
         """Replaces whole segments. `priority` is [segments, slots], as in `Segments`."""
         mass = torch.where(priority.isfinite(), self._to_mass(priority), self.largest)
         self.mass[segment] = mass * (priority != 0)
+        if len(segment):
+            self.largest.clamp_(min=mass.max())
         self._sum(segment)
 
     def read(self, segment: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Cuts play into segments. All episode logic is here, so that sampling is a pure gather."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,26 @@ class Segments(NamedTuple):
     """[segments, slots]: 0 if the slot is no step (a reset), infinity for "the largest so far"."""
     legal: np.ndarray
     """[segments, actions]"""
+    facts: dict[str, np.ndarray]
+    """What happened, as it was: arrays of [segments, ...], by name. The fields above are derived
+    from them. Those given to `SegmentWriter.observe` have an entry for each of `frames`."""
+
+    @staticmethod
+    def join(parts: Sequence["Segments"]) -> "Segments":
+        """It has the facts that all of them have."""
+        names = [name for name in parts[0].facts if all(name in part.facts for part in parts)]
+        facts = {name: np.concatenate([part.facts[name] for part in parts]) for name in names}
+        columns = [part.columns() for part in parts]
+        joined = {name: np.concatenate([each[name] for each in columns]) for name in columns[0]}
+        return Segments(**joined, facts=facts)
+
+    def take(self, rows: np.ndarray | slice) -> "Segments":
+        columns = {name: column[rows] for name, column in self.columns().items()}
+        return Segments(**columns, facts={name: fact[rows] for name, fact in self.facts.items()})
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """Every field but `facts`."""
+        return {name: value for name, value in self._asdict().items() if name != "facts"}
 
     @property
     def steps(self) -> int:
@@ -56,6 +77,7 @@ class SegmentWriter:
                 ("q_best", np.float32),
             ],
         )
+        self._facts: dict[str, np.ndarray] = {}
         self._now = self._before
         self._next_age = np.zeros(len(legal), np.int64)
 
@@ -64,14 +86,26 @@ class SegmentWriter:
         return self._now == self._ticks.shape[1]
 
     def observe(
-        self, frame: np.ndarray, reward: np.ndarray, terminal: np.ndarray, last: np.ndarray
+        self,
+        frame: np.ndarray,
+        reward: np.ndarray,
+        terminal: np.ndarray,
+        last: np.ndarray,
+        **facts: np.ndarray,
     ) -> np.ndarray:
-        """Records a tick and returns the observations to act on, [envs, stack, *frame_shape]."""
+        """Records a tick and returns the observations to act on, [envs, stack, *frame_shape].
+
+        Each of `facts` is [envs, ...], and is kept beside the frame.
+        """
         age = self._next_age
         self._next_age = np.where(last, 0, age + 1)
         tick = self._ticks[:, self._now]
         tick["age"], tick["reward"], tick["terminal"], tick["last"] = age, reward, terminal, last
         self._frames[:, self._now] = frame
+        for name, value in facts.items():
+            if name not in self._facts:
+                self._facts[name] = np.zeros(self._ticks.shape + value.shape[1:], value.dtype)
+            self._facts[name][:, self._now] = value
         observation = self._frames[:, self._now - self._before : self._now + 1].copy()
         observation[self._is_blank(age)] = 0
         return observation
@@ -104,10 +138,10 @@ class SegmentWriter:
         stacks = newest[..., None] + np.arange(-self._before, 1)
         stacks[self._is_blank(ticks["age"][env[..., None], newest])] = BLANK
 
+        facts = self._facts
         self._now -= self._slots
-        self._frames, self._ticks = np.empty_like(frames), np.zeros_like(ticks)
-        self._frames[:, : self._now] = frames[:, self._slots :]
-        self._ticks[:, : self._now] = ticks[:, self._slots :]
+        self._frames, self._ticks = self._carried_over(frames), self._carried_over(ticks)
+        self._facts = {name: self._carried_over(fact) for name, fact in facts.items()}
         return Segments(
             frames,
             stacks.astype(np.int16),
@@ -116,7 +150,14 @@ class SegmentWriter:
             discount.astype(np.float32),
             np.where(first["last"], 0, np.abs(error) + MIN_PRIORITY).astype(np.float32),
             self._legal,
+            facts,
         )
+
+    def _carried_over(self, past: np.ndarray) -> np.ndarray:
+        """A new array that starts with the ticks that the next segment shares with this one."""
+        fresh = np.empty_like(past)
+        fresh[:, : self._now] = past[:, self._slots :]
+        return fresh
 
     def _is_blank(self, age: np.ndarray) -> np.ndarray:
         """Which places of a stack lie before the episode's start, [*age.shape, stack]."""

@@ -1,6 +1,7 @@
 """A ring of segments, on any device."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -75,15 +76,18 @@ class Shard:
         # The how-manieth segment each one is. It tells a late priority from a current one.
         self._serial = torch.zeros(self._length, dtype=torch.int64, device=device)
         self.priorities = Priorities(*shape, config.replay.priority_exponent, device)
+        self._numbers = np.zeros(self._length, np.int64)
         self._steps = np.zeros(self._length, np.int64)
         self._written = self._inserted_steps = self._packed_bytes = 0
 
-    def add(self, segments: Segments) -> ShardStatus:
+    def add(self, segments: Segments, numbers: Sequence[int] | None = None) -> ShardStatus:
+        """`numbers` are what the segments are saved under."""
         self._inserted_steps += segments.steps
-        segments = Segments(*(field[-self._length :] for field in segments))
+        segments = segments.take(slice(-self._length, None))
         serial = self._written + np.arange(len(segments.priority))
         self._written += len(serial)
         position = serial % self._length
+        self._numbers[position] = serial if numbers is None else numbers[-self._length :]
         self._steps[position] = np.count_nonzero(segments.priority, axis=1)
         self._write_frames(self._frame_rows(position), segments.frames)
         segment = as_tensor(position, self._device)
@@ -125,17 +129,11 @@ class Shard:
             self.set_errors(*(as_tensor(part[current], self._device) for part in (key, error)))
         return self.status()
 
-    def export(self, start: int, count: int) -> Segments:
-        """Up to `count` segments, packed, from the `start`-th oldest on."""
-        serial = np.arange(max(0, self._written - self._length), self._written)
-        position = serial[start : start + count] % self._length
-        segment = as_tensor(position, self._device)
-        frames = self._read_frames(as_tensor(self._frame_rows(position), self._device))
-        return Segments(
-            frames=pack(frames.cpu().numpy() if isinstance(frames, Tensor) else frames, self._spec),
-            priority=self.priorities.read(segment).cpu().numpy(),
-            **{name: column[segment].cpu().numpy() for name, column in self._columns.items()},
-        )
+    def numbered_priorities(self) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each segment, and its priorities as in `Segments`."""
+        count = min(self._written, self._length)
+        segment = torch.arange(count, device=self._device)
+        return self._numbers[:count].copy(), self.priorities.read(segment).cpu().numpy()
 
     def status(self) -> ShardStatus:
         mass = self.priorities.segment_mass.double()

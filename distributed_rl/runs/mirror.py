@@ -27,10 +27,13 @@ logger = logging.getLogger(__name__)
 INDEX_FILE = "mirror.json"
 ID_FILE = ".run-id"
 _STEP_FOLDER = re.compile(r"(checkpoints|replay)/step-(\d+)")
+_PIECES = "replay/pieces"
 _LOCAL_ONLY = re.compile(r"\..*|damaged-.*|wandb")
 
-Listing = dict[str, dict[str, list[int]]]
-"""By folder, then by file: its size and the time of its last change."""
+Stamps = dict[str, list[int]]
+"""By file: its size and the time of its last change."""
+Listing = dict[str, Stamps]
+"""By folder."""
 
 
 class Mirror:
@@ -63,28 +66,38 @@ class Mirror:
     def _upload(self) -> None:
         store, index = self._store, self._claim()
         theirs, ours = index["folders"], _list(self._folder.path)
-        # The history goes first, so that it covers any checkpoint; then the newest checkpoint.
-        for name in sorted(ours, key=lambda name: (name != ".", -_step(name))):
+        for name in sorted(ours, key=_upload_order):
             if theirs.get(name) == ours[name]:
                 continue
-            is_step = bool(_STEP_FOLDER.fullmatch(name))
-            if is_step and theirs.pop(name, None):
-                store.write_index(index)
-                store.prune(keep=theirs)  # it may have lost a file
-            try:
-                for file, stamp in ours[name].items():
-                    if theirs.get(name, {}).get(file) != stamp:
-                        data = (self._folder.path / name / file).read_bytes()
-                        (store.write if is_step else store.replace)(f"{name}/{file}", data)
-            except FileNotFoundError:
-                if (self._folder.path / name).exists():
-                    raise
-                return self._upload()  # a newer checkpoint has displaced it
-            theirs[name] = ours[name]
+            if not _STEP_FOLDER.fullmatch(name):
+                ours[name] = self._upload_files(name, ours[name], theirs.get(name, {}))
+                # Pieces that are gone here stay listed, until the replay that needs them is not.
+                theirs[name] = theirs.get(name, {}) | ours[name]
+            else:
+                if theirs.pop(name, None):
+                    store.write_index(index)
+                    store.prune(keep=theirs)  # it may have lost a file
+                if self._upload_files(name, ours[name], {}) != ours[name]:
+                    return self._upload()  # a newer checkpoint has displaced it
+                theirs[name] = ours[name]
             store.write_index(index)
         if theirs != ours:
             store.write_index(index | {"folders": ours})
         store.prune(keep=ours)
+
+    def _upload_files(self, folder: str, ours: Stamps, theirs: Stamps) -> Stamps:
+        """Those of `ours` that the mirror now has: all but any that were deleted meanwhile."""
+        write = self._store.write if _STEP_FOLDER.fullmatch(folder) else self._store.replace
+        arrived = {}
+        for file, stamp in ours.items():
+            if theirs.get(file) != stamp:
+                try:
+                    data = (self._folder.path / folder / file).read_bytes()
+                except FileNotFoundError:
+                    continue
+                write(f"{folder}/{file}", data)
+            arrived[file] = stamp
+        return arrived
 
     def _claim(self) -> dict[str, Any]:
         """The index. Of two machines that have the same run, the later to start gets the mirror."""
@@ -135,7 +148,7 @@ def restore(folder: RunFolder, url: str) -> None:
             _fetch(store, folder.path, name, theirs[name])
 
 
-def _fetch(store: "_Store", run: Path, name: str, stamps: dict[str, list[int]]) -> None:
+def _fetch(store: "_Store", run: Path, name: str, stamps: Stamps) -> None:
     def download(file: str, path: Path) -> None:
         path.write_bytes(store.read(f"{name}/{file}"))
         os.utime(path, ns=(stamps[file][1],) * 2)  # so that it is not uploaded again
@@ -155,11 +168,19 @@ def _list(run: Path) -> Listing:
     listing: Listing = {}
     for parent, folders, names in os.walk(run):
         folders[:] = [folder for folder in folders if not _LOCAL_ONLY.fullmatch(folder)]
-        with contextlib.suppress(FileNotFoundError):  # an old checkpoint, deleted meanwhile
-            stats = {n: Path(parent, n).stat() for n in names if not n.startswith(".")}
-            if stamps := {name: [s.st_size, s.st_mtime_ns] for name, s in stats.items()}:
-                listing[Path(parent).relative_to(run).as_posix()] = stamps
+        folder, stamps = Path(parent).relative_to(run).as_posix(), {}
+        for name in (name for name in names if not name.startswith(".")):
+            with contextlib.suppress(FileNotFoundError):  # deleted meanwhile
+                stat = Path(parent, name).stat()
+                stamps[name] = [stat.st_size, stat.st_mtime_ns]
+        if stamps and Path(parent).exists():
+            listing[folder] = stamps
     return listing
+
+
+def _upload_order(name: str) -> tuple:
+    """What a checkpoint needs goes before it: the history, and replay. Then the newest first."""
+    return name != ".", name != _PIECES, not name.startswith("replay/"), -_step(name)
 
 
 def _step(name: str) -> int:
@@ -244,6 +265,9 @@ class _Store:
             for name in (f"{parent}/{child}" for child in self._names(parent)):
                 if _STEP_FOLDER.fullmatch(name) and name not in keep:
                     self._fs.rm(str(self._root / name), recursive=True)
+        for piece in set(self._names(_PIECES)) - set(keep.get(_PIECES, ())):
+            if re.fullmatch(r"\d+-\d+\.safetensors", piece):
+                self._fs.rm(str(self._root / _PIECES / piece))
 
     def _names(self, folder: str) -> list[str]:
         try:

@@ -2,8 +2,10 @@
 
 import datetime
 import os
+import random
 import socket
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -19,8 +21,13 @@ from distributed_rl.envs.spec import Spec
 from distributed_rl.replay import shard
 from distributed_rl.replay.batch import Batch
 from distributed_rl.replay.segments import Segments
+from distributed_rl.runs.saved_replay import Priorities
+from distributed_rl.runs.storage import Snapshot
 from distributed_rl.training.cores import FreeCores
 from distributed_rl.training.layout import Layout, WorkerPlan
+
+WITH_PAYLOAD = {"collect", "sample", "train_on", "weights", "snapshot", "priorities"}
+"""The methods with two results. The second is large, and the driver only passes it on."""
 
 
 class Host:
@@ -34,7 +41,6 @@ class Host:
 
     @ray.method(num_returns=2)
     def call_with_payload(self, method: str, *arguments: Any) -> tuple[tuple[float, Any], Any]:
-        """For a method with two results. The second is large, and the driver only passes it on."""
         seconds, (result, payload) = self.call(method, *arguments)
         return (seconds, result), payload
 
@@ -53,7 +59,7 @@ class Worker(Host):
         registrations: dict[str, Any],
     ) -> None:
         gymnasium.registry.update(registrations)
-        device = _prepare(seed, cuda=plan.gpus > 0)
+        device = _prepare(config, seed, cuda=plan.gpus > 0)
         self._worker = worker.Worker(config, spec, plan.games, seed, device, plan.threads, packed)
 
     def collect(self, *arguments: Any) -> tuple[worker.WorkerReport, Segments]:
@@ -63,18 +69,22 @@ class Worker(Host):
 class _ShardHost(Host):
     _shard: shard.Shard
 
-    def add(self, segments: Segments) -> shard.ShardStatus:
-        return self._shard.add(segments)
+    def add(self, segments: Segments, numbers: Sequence[int] | None = None) -> shard.ShardStatus:
+        return self._shard.add(segments, numbers)
 
-    def export(self, start: int, count: int) -> Segments:
-        return self._shard.export(start, count)
+    restore = add  # of saved segments, which the driver does not count as new steps
+
+    def priorities(self) -> tuple[None, Priorities]:
+        return None, self._shard.numbered_priorities()
 
 
 class Shard(_ShardHost):
     def build(
         self, config: Config, spec: Spec, capacity: int, seed: np.random.SeedSequence
     ) -> None:
-        self._shard = shard.Shard(config, spec, capacity, _prepare(seed, cuda=False), packed=True)
+        self._shard = shard.Shard(
+            config, spec, capacity, _prepare(config, seed, cuda=False), packed=True
+        )
 
     def sample(self, count: int, share: float) -> tuple[None, Batch]:
         return None, self._shard.sample(count, share).to_numpy()
@@ -102,10 +112,9 @@ class Learner(_ShardHost):
         seed: np.random.SeedSequence,
         rank: int,
         meeting_point: tuple[str, int] | None,
-        updates: int,
-        state: tuple[Weights, Weights | None] | None,
+        snapshot: Snapshot,
     ) -> None:
-        device = _prepare(seed, layout.cuda)
+        device = _prepare(config, seed, layout.cuda)
         if meeting_point:
             _choose_gloo_interface()
             torch.distributed.init_process_group(
@@ -116,34 +125,48 @@ class Learner(_ShardHost):
                 timeout=datetime.timedelta(seconds=config.cluster.call_timeout_seconds),
             )
         self._learner = learner.Learner(config, spec, device)
-        self._learner.updates = updates
-        self._free_cores = FreeCores()
+        self._learner.updates = snapshot.updates
+        self._free_cores = None if config.deterministic else FreeCores()
         if not layout.shard_actors:
             self._shard = shard.Shard(config, spec, layout.shard_capacity, device)
             self._learner.shard = self._shard
-        if state is not None:
-            self._learner.load(*state)
+        if snapshot.network is not None:
+            self._learner.load(snapshot.network, snapshot.training_state)
 
     def train(self, threads: int, updates: int) -> learner.LearnerReport:
-        torch.set_num_threads(min(threads, self._free_cores.count()))
+        self._use(threads)
         return self._learner.train(updates)
 
     def train_on(self, threads: int, *parts: Batch) -> tuple[learner.LearnerReport, list[tuple]]:
-        torch.set_num_threads(min(threads, self._free_cores.count()))
+        self._use(threads)
         return self._learner.train_on(parts)
 
     def weights(self) -> tuple[int, Weights]:
         return self._learner.updates, self._learner.weights()
 
-    def state(self) -> tuple[int, tuple[Weights, Weights]]:
-        return self._learner.updates, self._learner.state()
+    def snapshot(self) -> tuple[None, Snapshot]:
+        return None, Snapshot(self._learner.updates, *self._learner.state())
+
+    def _use(self, threads: int) -> None:
+        if self._free_cores:
+            threads = min(threads, self._free_cores.count())
+        if threads != torch.get_num_threads():  # a change empties torch's cache of kernels
+            torch.set_num_threads(threads)
 
 
-def _prepare(seed: np.random.SeedSequence, cuda: bool) -> torch.device:
-    torch.manual_seed(int(seed.generate_state(1)[0]))
+BY_KIND = {"worker": Worker, "shard": Shard, "learner": Learner}
+
+
+def _prepare(config: Config, seed: np.random.SeedSequence, cuda: bool) -> torch.device:
+    for set_seed in torch.manual_seed, np.random.seed, random.seed:  # a user's code may use any
+        set_seed(int(seed.generate_state(1)[0]))
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Adam's averages for idle units decay into slow denormals
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = not config.deterministic
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     return torch.device("cuda" if cuda else "cpu")
 
 

@@ -1,28 +1,30 @@
-"""The driver's loop: hands out work, logs, checkpoints, and decides when the run is over."""
+"""The driver's loop: routes the pools' events, saves and logs, and decides when the run is over."""
 
+import contextlib
 import logging
 import math
-import time
 from collections.abc import Callable
 
 import numpy as np
-import ray
 
-from distributed_rl.agent.learner import LearnerReport
 from distributed_rl.envs.spec import Spec
-from distributed_rl.errors import InputError, RunError
-from distributed_rl.runs import checkpoint, saved_replay
+from distributed_rl.errors import DivergedError, InputError, RunError
+from distributed_rl.runs.checkpoint import Counters
 from distributed_rl.runs.folder import Row
-from distributed_rl.training.capacity import Capacity
-from distributed_rl.training.fleet import Fleet
-from distributed_rl.training.layout import Layout
+from distributed_rl.runs.saved_replay import Contents
+from distributed_rl.training import events
+from distributed_rl.training.checkpointer import Checkpointer
+from distributed_rl.training.cluster_size import ClusterSize
+from distributed_rl.training.dispatcher import Dispatcher
+from distributed_rl.training.fleet import Actor, Fleet
+from distributed_rl.training.layout import Layout, allowance, plan_workers
 from distributed_rl.training.learners import Learners
 from distributed_rl.training.metrics import Metrics, has_reached
 from distributed_rl.training.outputs import Outputs
-from distributed_rl.training.pace import Pace
+from distributed_rl.training.rate_limiter import RateLimiter
 from distributed_rl.training.resume import Start
-from distributed_rl.training.saving import DivergedError, Saver
 from distributed_rl.training.shards import Shards
+from distributed_rl.training.supervisor import Supervisor
 from distributed_rl.training.workers import Workers
 
 logger = logging.getLogger(__name__)
@@ -30,155 +32,220 @@ logger = logging.getLogger(__name__)
 
 class Coordinator:
     def __init__(
-        self, start: Start, spec: Spec, layout: Layout, fleet: Fleet, outputs: Outputs
+        self,
+        start: Start,
+        replay: Contents,
+        spec: Spec,
+        layout: Layout,
+        fleet: Fleet,
+        outputs: Outputs,
+        began: float,
     ) -> None:
-        self._config, self._counters = config, counters = start.config, start.counters
-        self._run, self._fleet, self._outputs = start.folder.path, fleet, outputs
-        self._metrics = Metrics(config, spec, counters)
-        self._saver = Saver(start, spec, fleet, outputs.saved)
-        self._pace = Pace(config, counters, passed_step=max(0, counters.steps - 1))
-        self._shards = Shards(config, spec, layout, fleet, self._pace)
-        parts = (config, spec, layout, fleet, self._pace, self._shards)
-        self._learners = Learners(*parts, self._saver.saved_state, self._learner_reported)
-        self._workers = Workers(*parts, self._learners, self._metrics.worker_reported)
-        self._capacity = Capacity(config, spec, layout, fleet, self._workers, self._learners)
+        """`began` is when this invocation started, on the fleet's clock."""
+        config, counters = start.config, start.counters
+        self._config, self._start = config, counters
+        self._spec, self._layout, self._fleet, self._outputs = spec, layout, fleet, outputs
+        self._began = began
+        self._supervisor = supervisor = Supervisor(config, fleet, counters)
+        self._cluster = ClusterSize(config, layout, fleet, supervisor)
+        self._limiter = RateLimiter(config, counters)
+        self._metrics = Metrics(config, spec, counters, fleet.now())
+        self._workers = Workers(config, spec, layout, supervisor)
+        self._shards = Shards(config, spec, layout, supervisor, replay)
+        self._learners = Learners(config, spec, layout, supervisor)
+        self._checkpointer = Checkpointer(config, supervisor, counters, start.snapshot)
+        pools = (self._workers, self._shards, self._learners)
+        self._dispatcher = Dispatcher(config, layout, self._limiter, *pools)
 
-    def run(self, began: float, interrupted: Callable[[], str | None]) -> str:
-        """Trains until there is a reason to stop, saves, and returns the reason.
-
-        `began` is when this invocation started, on the monotonic clock.
-        """
-        self._clock_zero = began - self._counters.seconds
-        deadline = began + 60 * (self._config.max_minutes or math.inf)
-
-        def outside_reason() -> str | None:
-            return interrupted() or ("max_minutes" if time.monotonic() >= deadline else None)
-
+    def run(self, interrupted: Callable[[], str | None]) -> str:
+        """Trains until there is a reason to stop, saves, and returns the reason."""
+        self._shards.start()
+        self._learners.start(self._checkpointer.snapshot)
+        self._workers.grow(self._layout.workers)
         try:
-            while not (self._shards.complete and self._learners.ready):
-                if reason := interrupted():
-                    return reason
-                self._capacity.check()
+            while not (reason := interrupted() or self._reason_to_stop()):
+                self._follow_cluster()
+                self._log()
+                if not self._save():
+                    self._dispatcher.dispatch()
                 self._poll()
-            self._load_replay()
-            self._fleet.busy_seconds.clear()  # the first row is of training, not of start-up
-            self._metrics.since = time.monotonic()
-            reason = self._train(outside_reason)
-            self._stop(is_over=not reason.startswith("SIG"), interrupted=interrupted)
-            return interrupted() or reason
-        finally:
-            self._saver.close()
-
-    def _train(self, outside_reason: Callable[[], str | None]) -> str:
-        try:
-            while not (reason := outside_reason() or self._finished()):
-                self._capacity.check()
-                self._dispatch()
-                self._poll()
+            if not interrupted():
+                self._check_learned(reason)
         except (InputError, RunError) as error:
-            if self._learners.ready and not isinstance(error, DivergedError):
-                # The learner is sound, so keep what it has learned.
-                self._stop(is_over=False, interrupted=outside_reason)
+            if not isinstance(error, DivergedError):
+                with contextlib.suppress(RunError):  # the first cause is the one to show
+                    self._stop(is_over=False, interrupted=interrupted)
             raise
-        return reason
+        self._stop(is_over=not interrupted(), interrupted=interrupted)
+        return interrupted() or reason
+
+    def counters(self) -> Counters:
+        return Counters(
+            steps=self._limiter.steps,
+            updates=self._limiter.updates,
+            owed_steps=self._limiter.owed_steps,
+            episodes=self._metrics.episodes,
+            recent_returns=list(self._metrics.recent_returns),
+            restarts=dict(self._supervisor.restarts),
+            seconds=self._start.seconds + self._fleet.now() - self._began,
+        )
+
+    def _follow_cluster(self) -> None:
+        config, layout = self._config, self._layout
+        if self._cluster.check() and not config.deterministic:
+            nodes = allowance(config, self._supervisor.nodes)
+            self._workers.grow(
+                plan_workers(config, self._spec, nodes, layout.cuda, layout.shard_capacity, False)
+            )
+
+    # Routing events.
 
     def _poll(self) -> None:
-        self._fleet.poll()
-        self._counters.seconds = time.monotonic() - self._clock_zero
-        self._saver.poll()
+        for reply in self._supervisor.poll():
+            self._metrics.timed(reply.call.method, reply.seconds)
+            for event in reply.call.caller.handle(reply):
+                self._route(event)
 
-    def _dispatch(self) -> None:
-        config, now = self._config, time.monotonic()
-        self._workers.dispatch()
-        self._learners.publish()
-        self._learners.dispatch(self._workers.busy_threads)
-        # The last row waits for the last updates, so that no step has two rows.
-        is_last = self._counters.steps >= config.total_steps
-        if now - self._metrics.since >= config.log_period_seconds and not is_last:
-            self._log()
-        is_time = now - self._saver.saved_at >= 60 * config.checkpoint.period_minutes
-        if (is_time or self._is_at_milestone()) and not is_last:
-            self._save()
-        if self._is_at_milestone() and not self._has_unsaved_work() and not is_last:
-            self._pace.passed_step = self._counters.steps
-            self._outputs.reached(checkpoint.path_for(self._run, self._counters.steps))
+    def _route(self, event: events.Event) -> None:
+        limiter, shards = self._limiter, self._shards
+        match event:
+            case events.Played(rollout):
+                shards.offer(rollout)
+            case events.Stored(rollout):
+                limiter.commit(rollout.ticket, rollout.report.steps)
+                self._metrics.worker_reported(rollout.report, limiter.updates)
+                self._supervisor.worker_progressed(rollout.worker)
+                if limiter.steps <= self._config.replay.min_steps:
+                    self._supervisor.learning_progressed()
+            case events.Drawn(draw):
+                self._learners.offer(draw)
+            case events.Trained(draw, report):
+                if not np.isfinite(report).all():
+                    raise DivergedError(f"the loss is not finite at step {limiter.steps}")
+                limiter.commit(draw.ticket)
+                self._metrics.learner_reported(report, draw.ticket.updates)
+                shards.set_errors(event)
+            case events.Cancelled(ticket):
+                limiter.cancel(ticket)
+            case events.WeightsLost():
+                self._learners.forget_weights()
+            case events.LearnersReady(ranks):
+                for joined in () if self._layout.shard_actors else shards.join(ranks):
+                    self._route(joined)
+            case events.LearnersLost(ranks):
+                self._restart_learners(ranks)
+            case events.ReplayReady(steps):
+                self._replay_is_ready(steps)
+            case events.Progressed():
+                self._supervisor.learning_progressed()
+            case events.Saved():
+                self._outputs.saved()
 
-    def _is_at_milestone(self) -> bool:
-        """Whether its steps have all been played, and all their updates made."""
-        pace = self._pace
-        owing = self._shards.warm and pace.updates_allowed() > 0
-        is_settled = not (owing or pace.claimed_updates or pace.travelling_steps)
-        return self._counters.steps >= pace.milestone and is_settled
+    def _restart_learners(self, lost: list[Actor]) -> None:
+        snapshot = self._checkpointer.snapshot
+        logger.warning(
+            "Learning goes on from update %s; the %s made since then will be made again.",
+            f"{snapshot.updates:,}",
+            f"{max(0, self._limiter.updates - snapshot.updates):,}",
+        )
+        self._limiter.roll_back(snapshot.updates)
+        if not self._layout.shard_actors:
+            self._shards.leave(lost)
+        self._learners.start(snapshot)
 
-    def _finished(self) -> str | None:
-        config, recent = self._config, self._counters.recent_returns
-        if self._counters.steps >= config.total_steps:
-            return "total_steps" if self._is_at_milestone() else None
-        return "stop_at_return" if has_reached(config.stop_at_return, recent) else None
+    def _replay_is_ready(self, steps: int) -> None:
+        self._limiter.replay_holds(steps)
+        if self._limiter.steps == self._start.steps:
+            self._metrics.restart_clock(self._fleet.now())  # rows are of training, not of start-up
+        if steps:
+            logger.info("Going on with %s steps of saved replay.", f"{steps:,}")
+        if self._limiter.warm_up_steps and steps < self._limiter.steps:
+            logger.warning(
+                "%s replay was saved: refilling with the current policy, to replay.min_steps, "
+                "before any update.",
+                "Too little" if steps else "No",
+            )
 
-    def _stop(self, is_over: bool, interrupted: Callable[[], str | None]) -> None:
-        """Lets what is under way land, then saves a checkpoint and replay that agree."""
-        self._workers.abandon()
-        deadline = time.monotonic() + 2 * self._config.cluster.call_timeout_seconds
-        while self._pace.travelling_steps or self._learners.training or self._has_unsaved_work():
-            if time.monotonic() > deadline:
-                raise RunError("the learner did not answer for a last checkpoint")
-            if not (self._pace.travelling_steps or self._learners.training):
-                self._save()
-            self._poll()
-        self._saver.poll(wait=True)
-        row = self._row()
-        try:
-            if self._config.checkpoint.save_replay and self._counters.steps:
-                path = saved_replay.path_for(self._run, self._counters.steps)
-                saved_replay.write(path, self._shards.export())
-        finally:
-            self._outputs.finish(row, is_over, interrupted)
+    # Saving and logging.
+
+    def _save(self) -> bool:
+        """Starts any save that is due. Returns whether one is waiting for calls to end."""
+        checkpointer, limiter = self._checkpointer, self._limiter
+        is_at_milestone = self._dispatcher.is_at_milestone()
+        if self._has_unsaved_work() and checkpointer.wants_checkpoint(at_once=is_at_milestone):
+            if self._learners.training or self._shards.calls["add"]:
+                return True
+            self._take_checkpoint()
+        elif self._learners.ready and checkpointer.wants_snapshot(limiter.updates):
+            checkpointer.take_snapshot(self._learners.ranks[0])
+        elif is_at_milestone and not checkpointer.busy:
+            if self._has_unsaved_work():  # the disk has just refused it
+                logger.warning("The weights of step %s are not kept.", f"{limiter.steps:,}")
+            else:
+                self._outputs.reached(limiter.steps)
+            self._dispatcher.pass_milestone()
+        return False
 
     def _has_unsaved_work(self) -> bool:
-        return self._saver.saved_progress != (self._counters.steps, self._counters.updates)
+        has_weights = self._learners.ready or self._checkpointer.snapshot.training_state
+        progress = (self._limiter.steps, self._limiter.updates)
+        return bool(has_weights) and progress != self._checkpointer.saved
 
-    def _save(self) -> None:
-        if self._learners.ready and not self._saver.busy and self._has_unsaved_work():
-            self._saver.save(self._learners.ranks[0])
+    def _take_checkpoint(self) -> None:
+        learner = self._learners.ranks[0] if self._learners.ready else None
+        hosts = list(self._shards.hosts.values())
+        self._checkpointer.take_checkpoint(self.counters(), learner, hosts, self._shards.numbers())
 
     def _log(self) -> None:
-        if row := self._row():
+        is_time = self._fleet.now() - self._metrics.since >= self._config.log_period_seconds
+        # The last row waits for the last updates, so that no step has two rows.
+        if is_time and self._limiter.steps < self._config.total_steps and (row := self._row()):
             self._outputs.log(row)
 
     def _row(self) -> Row | None:
         if not self._metrics.has_news:
             return None
         shards, workers = self._shards.status.values(), len(self._workers.versions)
-        return self._metrics.row(shards, workers, self._fleet.busy_seconds)
+        return self._metrics.row(self.counters(), shards, workers, self._fleet.now())
 
-    def _learner_reported(self, report: LearnerReport, updates: int) -> None:
-        if not np.isfinite(report).all():
-            raise DivergedError(
-                f"the loss is not finite ({report.loss}) at step {self._counters.steps}"
-            )
-        self._metrics.learner_reported(report, updates)
+    # Ending.
 
-    def _load_replay(self) -> None:
-        if not self._counters.steps:
-            return
-        path = saved_replay.path_for(self._run, self._counters.steps)
-        try:
-            for piece in saved_replay.read(path) if path.exists() else ():
-                self._shards.add(ray.put(piece), piece.steps, is_new=False)
-                while self._pace.travelling_steps > 4 * piece.steps:
-                    self._poll()
-        except checkpoint.DamagedError as error:
-            logger.warning("%s", error)
-        while self._pace.travelling_steps:
-            self._poll()
-        if self._shards.warm:
-            steps = sum(status.steps for status in self._shards.status.values())
-            logger.info("Loaded %s steps of saved replay.", f"{steps:,}")
+    def _reason_to_stop(self) -> str | None:
+        config, limiter = self._config, self._limiter
+        if limiter.steps >= config.total_steps and self._dispatcher.is_at_milestone():
+            return "total_steps"
+        if self._fleet.now() - self._began >= 60 * (config.max_minutes or math.inf):
+            return "max_minutes"
+        if limiter.updates and has_reached(config.stop_at_return, self._metrics.recent_returns):
+            return "stop_at_return"
+        return None
+
+    def _check_learned(self, reason: str) -> None:
+        """Exit status 0 must mean that the run learned."""
+        limiter, failure = self._limiter, self._supervisor.standing_failure()
+        if reason == "total_steps" and limiter.updates_due:
+            problem = f"{limiter.updates_due:,} updates are due, and a learner has no replay"
+        elif not limiter.updates or (failure and limiter.updates <= self._start.updates):
+            problem = "no update has been made"
         else:
-            self._counters.owed_steps = 0
-            logger.info(
-                "%s replay was saved with this checkpoint: refilling with the current policy, "
-                "to replay.min_steps, before any update.",
-                "Too little" if path.exists() else "No",
-            )
+            return
+        cause = f": {failure}" if failure else f". Raise {reason} and run it again."
+        raise RunError(f"the run reached {reason}, but {problem}{cause}")
+
+    def _stop(self, is_over: bool, interrupted: Callable[[], str | None]) -> None:
+        """Lets what is under way land, and saves it. No actor is replaced any more."""
+        shards, checkpointer = self._shards, self._checkpointer
+        self._supervisor.stop()
+        deadline = self._supervisor.now + self._config.cluster.call_timeout_seconds
+        while True:
+            if shards.ready:
+                shards.store()
+            is_still = not (self._learners.training or shards.calls["add"] or checkpointer.busy)
+            if is_still and not self._has_unsaved_work():
+                break
+            if is_still and checkpointer.error and self._supervisor.now > deadline:
+                raise RunError(f"cannot save the run: {checkpointer.error}")
+            if is_still and checkpointer.wants_checkpoint(at_once=True):
+                self._take_checkpoint()
+            self._poll()
+        self._outputs.finish(self._row(), is_over, interrupted)

@@ -1,7 +1,6 @@
 """Turns the actors' reports into rows of metrics. docs/tracking.md explains each one."""
 
 import collections
-import time
 from collections.abc import Collection
 
 import numpy as np
@@ -27,26 +26,35 @@ def has_reached(goal: float | None, recent_returns: list[float]) -> bool:
 class Metrics:
     """Each row covers the time since the row before it."""
 
-    def __init__(self, config: Config, spec: Spec, counters: Counters) -> None:
-        self._config, self._counters = config, counters
+    def __init__(self, config: Config, spec: Spec, start: Counters, now: float) -> None:
+        self._config = config
         self._frames_per_step = config.env.frame_skip if spec.atari else 1
         ladder = config.exploration
         self._bands = ladder.ladder_base ** np.linspace(1, 1 + ladder.ladder_exponent, LADDER_BANDS)
         self._sums: dict[str, float] = collections.defaultdict(float)
         self._counts: dict[str, float] = collections.defaultdict(float)
-        self._inference_seconds = 0.0
-        self._steps, self._updates = counters.steps, counters.updates
-        self.since = time.monotonic()
+        self._seconds: dict[str, float] = collections.defaultdict(float)
+        self._steps = self._updates = 0
+        self.episodes, self.recent_returns = start.episodes, list(start.recent_returns)
+        self.since = now
 
     @property
     def has_news(self) -> bool:
-        return self._counters.steps > self._steps
+        return self._steps > 0
 
-    def worker_reported(self, report: WorkerReport) -> None:
-        counters = self._counters
-        self._inference_seconds += report.inference_seconds
+    def restart_clock(self, now: float) -> None:
+        self.since = now
+        self._seconds.clear()
+
+    def timed(self, method: str, seconds: float) -> None:
+        self._seconds[method] += seconds
+
+    def worker_reported(self, report: WorkerReport, updates: int) -> None:
+        """`updates` is how many the learner has made by now."""
+        self._steps += report.steps
+        self.timed("inference", report.inference_seconds)
         self._mean("charts/epsilon", report.mean_epsilon)
-        self._mean("workers/policy_lag_updates", counters.updates - report.weights_version)
+        self._mean("workers/policy_lag_updates", max(0, updates - report.weights_version))
         for episode in report.episodes:
             self._mean("charts/episodic_return", episode.score)
             self._mean("charts/episodic_length", episode.steps)
@@ -54,22 +62,22 @@ class Metrics:
             if self._config.exploration.kind == "ladder":
                 band = self._bands[np.abs(self._bands - episode.epsilon).argmin()]
                 self._mean(f"returns_by_epsilon/{band:.2g}", episode.score)
-        counters.episodes += len(report.episodes)
-        counters.recent_returns += [episode.score for episode in report.episodes]
-        del counters.recent_returns[:-RECENT_EPISODES]
+        self.episodes += len(report.episodes)
+        self.recent_returns += [episode.score for episode in report.episodes]
+        del self.recent_returns[:-RECENT_EPISODES]
 
     def learner_reported(self, report: LearnerReport, updates: int) -> None:
+        self._updates += updates
         self._mean("losses/td_loss", report.loss, updates)
         self._mean("losses/q_values", report.q, updates)
         self._mean("losses/grad_norm", report.grad_norm, updates)
 
     def row(
-        self, shards: Collection[ShardStatus], workers: int, busy: dict[tuple[str, str], float]
+        self, counters: Counters, shards: Collection[ShardStatus], workers: int, now: float
     ) -> Row:
-        """Takes and clears what has been reported, and `busy`: seconds by actor and method."""
-        counters, now = self._counters, time.monotonic()
+        """Takes and clears what has been reported."""
         seconds = max(now - self.since, 1e-9)
-        steps, updates = counters.steps - self._steps, counters.updates - self._updates
+        steps, updates = self._steps, self._updates
         row: Row = {
             "global_step": counters.steps,
             "frames": counters.steps * self._frames_per_step,
@@ -82,34 +90,32 @@ class Metrics:
             **_replay_metrics(shards),
             "replay/samples_per_step": updates * self._config.learner.batch_size / max(steps, 1),
             "workers/count": workers,
-            **self._time_metrics(busy, seconds, workers, len(shards)),
+            **self._time_metrics(seconds, workers, len(shards)),
             **{
                 f"restarts/{k}": counters.restarts.get(k, 0) for k in ("worker", "shard", "learner")
             },
         }
         if counters.recent_returns:
             row["charts/recent_return"] = float(np.mean(counters.recent_returns))
-        self._steps, self._updates, self.since = counters.steps, counters.updates, now
-        self._inference_seconds = 0.0
-        for sums in self._sums, self._counts, busy:
-            sums.clear()
+        self._steps = self._updates = 0
+        self._sums.clear()
+        self._counts.clear()
+        self.restart_clock(now)
         return {
             k: float(f"{v:.7g}") if isinstance(v, float) else v
             for k, v in row.items()
             if np.isfinite(v)
         }
 
-    def _time_metrics(
-        self, busy: dict[tuple[str, str], float], seconds: float, workers: int, shards: int
-    ) -> Row:
+    def _time_metrics(self, seconds: float, workers: int, shards: int) -> Row:
         """The share of the time that the average actor of each kind was at work."""
 
         def spent(*methods: str) -> float:
-            return sum(value for (_, method), value in busy.items() if method in methods) / seconds
+            return sum(self._seconds[method] for method in methods) / seconds
 
         return {
             "time/workers": spent("collect") / max(workers, 1),
-            "time/inference": self._inference_seconds / seconds / max(workers, 1),
+            "time/inference": spent("inference") / max(workers, 1),
             "time/replay": spent("add", "sample", "set_errors") / max(shards, 1),
             "time/learner": spent("train", "train_on") / self._config.learner.count,
         }

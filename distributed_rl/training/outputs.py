@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
 from distributed_rl.runs import checkpoint
@@ -31,9 +30,9 @@ class Outputs:
         if self._mirror:
             self._mirror.push()
 
-    def reached(self, path: Path) -> None:
-        """The checkpoint has every update that its steps have earned."""
-        self._evaluation.offer(path)
+    def reached(self, step: int) -> None:
+        """The step's checkpoint has every update that its steps have earned."""
+        self._evaluation.offer(checkpoint.path_for(self._folder.path, step))
 
     def finish(self, row: Row | None, is_over: bool, interrupted: Callable[[], object]) -> None:
         """Logs the last row. A run that `is_over`, and not just stopped, is first evaluated."""
@@ -46,10 +45,10 @@ class Outputs:
         finally:
             if row or scores:
                 self._write(row or _axes(self._folder.last_row()), scores)
-        self.saved()
 
     def close(self) -> None:
         self._evaluation.close()
+        self.saved()  # one may have been written as the run failed
 
     def _write(self, row: Row, scores: list[Row]) -> None:
         """The last of the scores joins the row. Any before it get rows of their own."""

@@ -12,6 +12,7 @@ from distributed_rl.runs import artifacts, checkpoint, files
 from distributed_rl.runs.checkpoint import Checkpoint, Counters
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.settings import check_resumable
+from distributed_rl.runs.storage import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,7 @@ class Start:
     folder: RunFolder
     counters: Counters
     trained_on: list[str]
-    weights: checkpoint.Arrays | None = None
-    """From `init_from`, for as long as the run has no checkpoint of its own."""
+    snapshot: Snapshot
 
 
 def start(config: Config, spec: Spec, folder: RunFolder) -> Start:
@@ -31,16 +31,17 @@ def start(config: Config, spec: Spec, folder: RunFolder) -> Start:
     if saved := latest_whole_checkpoint(folder):
         check_resumable(folder.path, saved.config, config)
         _check_fits(saved, config, spec, "the run's checkpoint")
-        return Start(config, folder, saved.counters, saved.trained_on)
+        snapshot = Snapshot(saved.counters.updates, saved.network, saved.training_state)
+        return Start(config, folder, saved.counters, saved.trained_on, snapshot)
     if not config.init_from:
-        return Start(config, folder, Counters(), config.games)
+        return Start(config, folder, Counters(), config.games, Snapshot(0))
 
     parent = checkpoint.read(artifacts.resolve(config.init_from))
     _check_fits(parent, config, spec, f"init_from={config.init_from}")
     if seen := [game for game in config.held_out if not is_held_out(game, parent.trained_on)]:
         raise InputError(f"{', '.join(seen)} cannot be held out: {config.init_from} trained on it")
     trained_on = list(dict.fromkeys(parent.trained_on + config.games))
-    return Start(config, folder, Counters(), trained_on, parent.network)
+    return Start(config, folder, Counters(), trained_on, Snapshot(0, parent.network))
 
 
 def latest_whole_checkpoint(folder: RunFolder) -> Checkpoint | None:

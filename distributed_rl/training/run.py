@@ -11,17 +11,20 @@ from typing import Any
 from distributed_rl import games, ray_session
 from distributed_rl.agent.network import check_network
 from distributed_rl.config.loading import Source
+from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec, describe
-from distributed_rl.errors import RunError
+from distributed_rl.errors import InputError, RunError
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
 from distributed_rl.runs import checkpoint, mirror
 from distributed_rl.runs.folder import Row, RunFolder
+from distributed_rl.runs.saved_replay import Contents
 from distributed_rl.runs.settings import resolve
+from distributed_rl.runs.storage import Storage
 from distributed_rl.signals import signals
 from distributed_rl.training import layout, nodes, resume
 from distributed_rl.training.coordinator import Coordinator
-from distributed_rl.training.fleet import Fleet
 from distributed_rl.training.outputs import open_outputs
+from distributed_rl.training.ray_fleet import RayFleet
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +61,7 @@ def train(
     for game in resolved.held_out:
         games.check(game)
     check_network(resolved, spec)
+    _check_updates_are_due(resolved)
     local = ray_session.is_local(resolved.address)
     plan = (
         layout.plan(resolved, spec, [nodes.this_machine(resolved.learner.device)], local=True)
@@ -73,11 +77,11 @@ def train(
             mirror.restore(folder, resolved.mirror)
         start = resume.start(resolved, spec, folder)
         counters = start.counters
-        if counters.steps >= resolved.total_steps:
+        if counters.is_complete(resolved):
             logger.info("%s has already reached total_steps=%s.", folder.path, resolved.total_steps)
             stopped_by = _finish_evaluation(start, on_row) or "total_steps"
         else:
-            stopped_by = _run(start, spec, plan, began, on_row)
+            stopped_by, counters = _run(start, spec, plan, began, on_row)
 
     recent, saved = counters.recent_returns, checkpoint.all_in(folder.path)
     return TrainResult(
@@ -90,13 +94,22 @@ def train(
     )
 
 
+def _check_updates_are_due(config: Config) -> None:
+    samples = (config.total_steps - config.replay.min_steps) * config.replay.samples_per_step
+    if samples < config.learner.batch_size:
+        raise InputError(
+            f"total_steps={config.total_steps} leaves too few steps after "
+            f"replay.min_steps={config.replay.min_steps} for even one update"
+        )
+
+
 def _run(
     start: resume.Start,
     spec: Spec,
     plan: layout.Layout | None,
     began: float,
     on_row: Callable[[Row], None],
-) -> str:
+) -> tuple[str, checkpoint.Counters]:
     config, folder, steps = start.config, start.folder, start.counters.steps
     with signals() as interrupted, ray_session.connect(config.address):
         if plan is None:
@@ -110,12 +123,15 @@ def _run(
         protocol = f": {config.env.describe()}" if spec.atari else ""
         logger.info("Playing %s%s.", ", ".join(config.games), protocol)
         logger.info("Layout: %s.", plan.describe())
+        storage = Storage(folder.path, config, spec, start.trained_on)
+        replay = storage.replay.open(steps) if steps else Contents()
         try:
             with (
                 open_outputs(start, on_row) as outputs,
-                contextlib.closing(Fleet(config, start.counters)) as fleet,
+                contextlib.closing(RayFleet(storage)) as fleet,
             ):
-                return Coordinator(start, spec, plan, fleet, outputs).run(began, interrupted)
+                coordinator = Coordinator(start, replay, spec, plan, fleet, outputs, began)
+                return coordinator.run(interrupted), coordinator.counters()
         except (RunError, OSError) as error:
             saved = checkpoint.all_in(folder.path)
             last = f"The last good checkpoint is {saved[-1]}" if saved else "There is no checkpoint"

@@ -1,130 +1,209 @@
-"""The driver's view of replay: which actors hold it, how full each is, and what goes where."""
+"""The pool of shards: what goes to which, what is drawn from which, and refilling a new one."""
 
 import collections
-import functools
 import itertools
-import logging
-from collections.abc import Iterator
+import math
+import operator
 
-import ray
+import numpy as np
 
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
-from distributed_rl.replay.segments import Segments
+from distributed_rl.replay.batch import split_draws
 from distributed_rl.replay.shard import ShardStatus, frames_per_segment
-from distributed_rl.training import actors, nodes
-from distributed_rl.training.fleet import Actor, Fleet
+from distributed_rl.runs.saved_replay import Contents
+from distributed_rl.training.events import (
+    Cancelled,
+    Draw,
+    Drawn,
+    Event,
+    ReplayReady,
+    Rollout,
+    Stored,
+    Trained,
+)
+from distributed_rl.training.fleet import Actor, Reply
 from distributed_rl.training.layout import Layout
-from distributed_rl.training.pace import Pace
+from distributed_rl.training.rate_limiter import Ticket
+from distributed_rl.training.supervisor import LOST, Supervisor
 
-logger = logging.getLogger(__name__)
-
-PIECE_BYTES = 2**26  # of unpacked frames in one piece of saved replay
+READ_BYTES = 2**26  # of unpacked frames, in one turn of reading for all the shards
+MAX_READS = 2  # under way at once: one is read while the other is stored
+_WORKER = operator.attrgetter("worker")
 
 
 class Shards:
-    """The holders are shard actors or, with replay on the learners' devices, the learners."""
+    """A shard's host is a shard actor or, with replay on the learners' devices, a learner.
+
+    Each segment gets a number, under which it is saved. A new host gets back those of the old one.
+    """
 
     def __init__(
-        self, config: Config, spec: Spec, layout: Layout, fleet: Fleet, pace: Pace
+        self, config: Config, spec: Spec, layout: Layout, supervisor: Supervisor, saved: Contents
     ) -> None:
         self._config, self._spec, self._layout = config, spec, layout
-        self._fleet, self._pace = fleet, pace
-        self.status: dict[Actor, ShardStatus] = {}
-        """Of every holder that is ready."""
-        self._waiting: collections.deque[tuple[ray.ObjectRef, int, bool]] = collections.deque()
-        self._turns = itertools.count()
-        for index in range(layout.shard_actors):
+        self._supervisor = supervisor
+        count = layout.shard_actors or config.learner.count
+        length = math.ceil(layout.shard_capacity / config.segment_steps)
+        self._numbers = [collections.deque(saved.numbers[i::count], length) for i in range(count)]
+        self._next_number = saved.next_number
+        segment_bytes = frames_per_segment(config, spec) * spec.frame_bytes
+        self._read_size = max(1, min(READ_BYTES // segment_bytes, 1024) // count)
+        self._rng = np.random.default_rng([config.seed, self._next_number])
+        self._turns = itertools.cycle(range(count))
+
+        self.hosts: dict[int, Actor] = {}
+        self.status: dict[int, ShardStatus] = {}
+        self.ready = False
+        self.waiting: list[Rollout] = []
+        self.unreported: list[Rollout] = []
+        self.drawing: Draw | None = None
+        self.calls: collections.Counter[str] = collections.Counter()
+        """Those that await a reply, by method."""
+        self._to_restore: dict[Actor, list[int]] = {}
+
+    def start(self) -> None:
+        for index in range(self._layout.shard_actors):
             self._spawn(index)
 
     @property
-    def complete(self) -> bool:
-        return len(self.status) == (self._layout.shard_actors or self._config.learner.count)
+    def is_changing(self) -> bool:
+        return bool(self.calls["add"] or self.calls["set_errors"])
 
     @property
-    def warm(self) -> bool:
-        """Whether updates may be made: enough steps are in, and some for every learner."""
-        ranks = range(self._config.learner.count)
-        return self._surplus() >= 0 and all(self.masses(rank) for rank in ranks)
+    def can_draw(self) -> bool:
+        """Whether every learner has something to draw from."""
+        ranks = self._config.learner.count
+        fed = {index % ranks for index, status in self.status.items() if status.mass}
+        return self.ready and len(fed) == ranks
 
-    def masses(self, rank: int) -> dict[Actor, float]:
-        """The shards that one learner can draw from."""
-        return {
-            holder: status.mass
-            for holder, status in self.status.items()
-            if holder.index % self._config.learner.count == rank and status.mass
-        }
+    def numbers(self) -> list[int]:
+        """Of all the segments in replay, oldest first."""
+        return sorted(itertools.chain(*self._numbers))
 
-    def join(self, holder: Actor) -> None:
-        self.status[holder] = ShardStatus()
-        self._send_waiting()
+    def join(self, hosts: list[Actor]) -> list[Event]:
+        for host in hosts:
+            self.hosts[host.index], self.status[host.index] = host, ShardStatus()
+            if self._numbers[host.index]:
+                self._to_restore[host] = list(self._numbers[host.index])
+        return self._restore()
 
-    def leave(self, holder: Actor) -> None:
-        self.status.pop(holder, None)
-        if self._surplus() < 0:
-            self._pace.counters.owed_steps = 0  # or the refill would end in a burst of updates
+    def leave(self, hosts: list[Actor]) -> None:
+        self.ready = False
+        for host in hosts:
+            self.hosts.pop(host.index, None)
+            self.status.pop(host.index, None)
+            self._to_restore.pop(host, None)
 
-    def add(self, segments: ray.ObjectRef, steps: int, is_new: bool = True) -> None:
-        """Sends segments, by reference, to the next shard in turn. New ones earn updates."""
-        self._pace.travelling_steps += steps
-        self._waiting.append((segments, steps, is_new))
-        self._send_waiting()
+    def offer(self, rollout: Rollout) -> None:
+        self.waiting.append(rollout)
 
-    def set_errors(self, holder: Actor, errors: ray.ObjectRef, part: int) -> None:
-        update = functools.partial(self.status.__setitem__, holder)
-        self._fleet.call(holder, "set_errors", errors, part, then=update)
+    def store(self) -> None:
+        """Sends each waiting rollout, by reference, to the next shard in turn."""
+        for rollout in sorted(self.waiting, key=_WORKER):
+            numbers = range(self._next_number, self._next_number + rollout.report.segments)
+            self._next_number = numbers.stop
+            host = self.hosts[next(self._turns)]
+            self._call(host, "add", rollout.segments, numbers, note=(rollout, numbers))
+        self.waiting = []
 
-    def export(self) -> Iterator[Segments]:
-        """All of replay in pieces, old ones first. It blocks, so it is for the end of a run."""
-        segment_bytes = frames_per_segment(self._config, self._spec) * self._spec.frame_bytes
-        size = max(1, min(PIECE_BYTES // segment_bytes, 256))
-        # Small pieces, too, of a small replay, so that they spread over any number of shards.
-        size = min(size, max(1, sum(status.segments for status in self.status.values()) // 32))
-        for start in range(0, max((s.segments for s in self.status.values()), default=0), size):
-            calls = {
-                holder: holder.handle.call.remote("export", start, size)
-                for holder, status in self.status.items()
-                if start < status.segments
-            }
-            for holder, call in calls.items():
-                try:
-                    yield ray.get(call, timeout=self._config.cluster.call_timeout_seconds)[1]
-                except ray.exceptions.RayError as error:
-                    name = type(error).__name__
-                    logger.warning("%s was lost (%s); saving the rest of replay", holder, name)
-                    del self.status[holder]
+    def draw(self, ticket: Ticket) -> None:
+        """Splits each rank's batches over its shard actors, in proportion to their priorities."""
+        ranks = self._config.learner.count
+        count = ticket.updates * self._config.learner.batch_size // ranks
+        self.drawing = draw = Draw(ticket)
+        for rank in range(ranks):
+            indices = range(rank, len(self.hosts), ranks)
+            sizes, shares = split_draws(count, [self.status[i].mass for i in indices], self._rng)
+            for index, size, share in zip(indices, sizes.tolist(), shares.tolist(), strict=True):
+                if size:
+                    draw.parts[self.hosts[index]] = None
+                    self._call(self.hosts[index], "sample", size, share, note=draw)
 
-    def _surplus(self) -> int:
-        inserted = sum(status.inserted_steps for status in self.status.values())
-        return inserted - self._config.replay.min_steps
+    def set_errors(self, trained: Trained) -> None:
+        if not self._config.replay.priority_exponent:
+            return
+        for rank, errors in enumerate(trained.errors):
+            for part, host in enumerate(trained.draw.of_rank(rank, len(trained.errors))):
+                self._call(host, "set_errors", errors, part)
 
-    def _send_waiting(self) -> None:
-        while self._waiting and self.status:
-            holder = list(self.status)[next(self._turns) % len(self.status)]
-            self._send(holder, *self._waiting.popleft())
+    def handle(self, reply: Reply) -> list[Event]:
+        host, method = reply.call.actor, reply.call.method
+        if method not in (LOST, "locate", "build"):
+            self.calls[method] -= 1
+        if method in ("add", "restore", "set_errors") and not reply.fault:
+            self.status[host.index] = reply.result
 
-    def _send(self, holder: Actor, segments: ray.ObjectRef, steps: int, is_new: bool) -> None:
-        def gone() -> None:
-            self._pace.travelling_steps -= steps
+        if method == "add":
+            return [*self._added(reply), *self._report_stored()]
+        if method == "sample":
+            return self._sampled(reply)
+        if method == "read_replay" and reply.result:
+            self._call(reply.call.note, "restore", *reply.result)
+        if method in ("read_replay", "restore"):
+            return self._restore()
+        if method == LOST:
+            self.leave([host])
+            self._spawn(host.index)
+        elif method == "locate" and not reply.fault:
+            arguments = (self._config, self._spec, self._layout.shard_capacity, host.seed)
+            self._supervisor.call(self, host, "build", *arguments)
+        elif method == "build" and not reply.fault:
+            return self.join([host])
+        return []
 
-        def added(status: ShardStatus) -> None:
-            gone()
-            self.status[holder] = status
-            # While a learner waits for its only shard to be replaced, nothing is earned.
-            if is_new and (self.warm or self.complete):
-                self._pace.counters.owed_steps += max(0, min(steps, self._surplus()))
+    def _added(self, reply: Reply) -> list[Event]:
+        rollout, numbers = reply.call.note
+        if reply.fault and reply.fault.kind == "call":
+            return [Cancelled(rollout.ticket)]
+        if reply.fault:  # the rollout itself is unharmed
+            self.waiting.append(rollout)
+            return []
+        self._numbers[reply.call.actor.index].extend(numbers)
+        if self._config.checkpoint.save_replay and numbers:
+            arguments = (rollout.segments, numbers, min(each[0] for each in self._numbers if each))
+            self._call(self._supervisor.storage, "append_replay", *arguments)
+        self.unreported.append(rollout)
+        return []
 
-        self._fleet.call(holder, "add", segments, then=added, otherwise=gone)
+    def _report_stored(self) -> list[Event]:
+        """In lockstep a round is reported whole, so that its episodes count in a fixed order."""
+        if self._config.deterministic and self.calls["add"]:
+            return []
+        stored, self.unreported = self.unreported, []
+        return [Stored(rollout) for rollout in sorted(stored, key=_WORKER)]
+
+    def _sampled(self, reply: Reply) -> list[Event]:
+        draw: Draw = reply.call.note
+        if draw != self.drawing:
+            return []
+        draw.parts[reply.call.actor] = reply.payload
+        if not reply.fault and None in draw.parts.values():
+            return []
+        self.drawing = None
+        return [Cancelled(draw.ticket) if reply.fault else Drawn(draw)]
+
+    def _restore(self) -> list[Event]:
+        """Reads on, oldest first. Says when there is no more to read."""
+        while self._to_restore and self.calls["read_replay"] + self.calls["restore"] < MAX_READS:
+            host = min(self._to_restore, key=lambda host: self._to_restore[host][0])
+            numbers = self._to_restore.pop(host)
+            if rest := numbers[self._read_size :]:
+                self._to_restore[host] = rest
+            self._call(
+                self._supervisor.storage, "read_replay", numbers[: self._read_size], note=host
+            )
+        is_reading = self.calls["read_replay"] or self.calls["restore"]
+        if self.ready or is_reading or len(self.hosts) < len(self._numbers):
+            return []
+        self.ready = True
+        return [ReplayReady(sum(status.inserted_steps for status in self.status.values()))]
+
+    def _call(self, actor: Actor, method: str, *arguments: object, note: object = None) -> None:
+        self.calls[method] += 1
+        self._supervisor.call(self, actor, method, *arguments, note=note)
 
     def _spawn(self, index: int) -> None:
-        def build(shard: Actor) -> None:
-            arguments = (self._config, self._spec, self._layout.shard_capacity, shard.seed)
-            self._fleet.call(shard, "build", *arguments, then=lambda _: self.join(shard))
-
-        def replace(shard: Actor) -> None:
-            self.leave(shard)
-            self._spawn(index)
-
-        taken = [shard.node or shard.wanted_node for shard in self._fleet.of_kind("shard")]
-        emptiest = min((node.id for node in nodes.survey()), key=taken.count)
-        self._fleet.spawn(actors.Shard, index, build, replace, node=emptiest)
+        taken = [shard.node for shard in self._supervisor.of_kind("shard")]
+        emptiest = min((node.id for node in self._supervisor.nodes), key=taken.count)
+        self._supervisor.spawn(self, "shard", index, node=emptiest)

@@ -1,45 +1,32 @@
-"""The driver's side of the workers: keeps each one playing, with its ε and fresh weights."""
+"""The pool of workers: keeps each one supplied with its ε and fresh weights."""
 
 import collections
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-import ray
 
 from distributed_rl.agent import exploration
-from distributed_rl.agent.worker import WorkerReport
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec, registrations
-from distributed_rl.training import actors, nodes
-from distributed_rl.training.fleet import Actor, Fleet
+from distributed_rl.training.events import Cancelled, Event, Played, Rollout, WeightsLost
+from distributed_rl.training.fleet import Actor, Reply
 from distributed_rl.training.layout import Layout, WorkerPlan
-from distributed_rl.training.learners import Learners
-from distributed_rl.training.pace import Pace
-from distributed_rl.training.shards import Shards
+from distributed_rl.training.rate_limiter import Ticket
+from distributed_rl.training.supervisor import LOST, Supervisor
 
 
 class Workers:
-    def __init__(
-        self,
-        config: Config,
-        spec: Spec,
-        layout: Layout,
-        fleet: Fleet,
-        pace: Pace,
-        shards: Shards,
-        learners: Learners,
-        on_report: Callable[[WorkerReport], None],
-    ) -> None:
-        self._config, self._spec, self._packed = config, spec, layout.shard_actors > 0
-        self._fleet, self._pace, self._shards, self._learners = fleet, pace, shards, learners
-        self._on_report = on_report
+    def __init__(self, config: Config, spec: Spec, layout: Layout, supervisor: Supervisor) -> None:
+        self._config, self._spec, self._supervisor = config, spec, supervisor
+        self._packed = layout.shard_actors > 0
         self.plans: list[WorkerPlan] = []
         self.versions: dict[Actor, int] = {}
-        """The weights that each ready worker has."""
+        """Each worker that is ready, and the weights that it has."""
+        self.idle: collections.deque[Actor] = collections.deque()
+        self.round_steps = 0
+        """In one call of every worker that is ready."""
         self.busy_threads: collections.Counter[str | None] = collections.Counter()
         """By node."""
-        self._idle: collections.deque[Actor] = collections.deque()
-        self._round_steps = 0
 
     def grow(self, plans: list[WorkerPlan]) -> None:
         """Starts those of `plans` that come after the workers we have."""
@@ -49,89 +36,67 @@ class Workers:
             self._spawn(len(self.plans) - 1, room)
         self._ladder = exploration.ladder(self._config.exploration, [p.games for p in self.plans])
 
-    def dispatch(self) -> None:
-        """Sends idle workers off to play, as far as the replay ratio allows."""
-        if not (self._shards.complete or self._shards.warm):
-            return  # steps played while a lost shard holds up learning would earn no updates
-        while self._idle and self._learners.weights is not None:
-            allowed = self._pace.steps_allowed(self._round_steps, self._shards.warm)
-            if not allowed:
-                return
-            if (worker := self._idle.popleft()).alive:
-                self._collect(worker, min(allowed, self._steps_in_call(worker)))
+    def steps_in_call(self, worker: Actor) -> int:
+        return len(self.plans[worker.index].games) * self._config.segment_steps
 
-    def abandon(self) -> None:
-        """Ends the workers, with whatever they are playing."""
-        for worker in self._fleet.of_kind("worker"):
-            self._fleet.kill(worker)
+    def play(self, worker: Actor, ticket: Ticket, step: int, weights: tuple[int, Any]) -> None:
+        """Sends an idle worker off, with the ε of `step`."""
+        self.idle.remove(worker)
+        self.busy_threads[worker.node] += self.plans[worker.index].threads
+        version, arrays = weights
+        news = None if self.versions[worker] == version else arrays
+        arguments = (self._epsilon(worker.index, step), ticket.steps, version, news)
+        self._supervisor.call(self, worker, "collect", *arguments, note=ticket)
 
-    def _collect(self, worker: Actor, steps: int) -> None:
+    def handle(self, reply: Reply) -> list[Event]:
+        worker, method = reply.call.actor, reply.call.method
         plan = self.plans[worker.index]
-        version, weights = self._learners.take_weights()
-        self._pace.playing_steps += steps
-        self.busy_threads[worker.node] += plan.threads
+        if method == "collect":
+            return self._collected(reply)
+        if method == LOST:
+            if self.versions.pop(worker, None) is not None:
+                self.round_steps -= self.steps_in_call(worker)
+            if worker in self.idle:
+                self.idle.remove(worker)
+            self._spawn(worker.index, self._room())
+        elif method == "locate" and not reply.fault:
+            arguments = (self._config, self._spec, plan, worker.seed, self._packed)
+            self._supervisor.call(self, worker, "build", *arguments, registrations(plan.games))
+        elif method == "build" and not reply.fault:
+            self.versions[worker] = -1
+            self.round_steps += self.steps_in_call(worker)
+            self.idle.append(worker)
+        return []
 
-        def release() -> None:
-            self._pace.playing_steps -= steps
-            self.busy_threads[worker.node] -= plan.threads
-            self._idle.append(worker)
+    def _collected(self, reply: Reply) -> list[Event]:
+        worker, ticket = reply.call.actor, reply.call.note
+        self.busy_threads[worker.node] -= self.plans[worker.index].threads
+        if reply.fault and reply.fault.kind != "call":
+            return [Cancelled(ticket)]
+        self.idle.append(worker)
+        if reply.fault:
+            return [Cancelled(ticket), WeightsLost()]
+        self.versions[worker] = reply.result.weights_version
+        return [Played(Rollout(ticket, worker.index, reply.result, reply.payload))]
 
-        def collected(report: WorkerReport, segments: ray.ObjectRef) -> None:
-            release()
-            self.versions[worker] = report.weights_version
-            self._pace.counters.steps += report.steps
-            self._shards.add(segments, report.steps)
-            self._on_report(report)
-
-        def lost() -> None:
-            release()
-            if worker.alive:  # then it was the weights that were lost
-                self._learners.weights = None
-
-        news = None if self.versions[worker] == version else weights
-        arguments = (self._epsilon(worker.index), steps, version, news)
-        self._fleet.call(
-            worker, "collect", *arguments, then=collected, otherwise=lost, payload=True
-        )
-
-    def _epsilon(self, index: int) -> np.ndarray:
+    def _epsilon(self, index: int, step: int) -> np.ndarray:
         settings = self._config.exploration
         if settings.kind == "ladder":
             return self._ladder[index]
-        epsilon = exploration.annealed(settings, self._pace.counters.steps)
-        return np.full(len(self.plans[index].games), epsilon)
+        return np.full(len(self.plans[index].games), exploration.annealed(settings, step))
 
-    def _steps_in_call(self, worker: Actor) -> int:
-        return len(self.plans[worker.index].games) * self._config.segment_steps
-
-    def _room(self) -> dict[str, float]:
+    def _room(self) -> dict[str | None, float]:
         """The cores that our workers have not taken, with the learners' nodes last."""
-        room = {node.id: node.cpus for node in reversed(nodes.survey())}
-        for worker in self._fleet.of_kind("worker"):
-            if (node := worker.node or worker.wanted_node) in room:
-                room[node] -= self.plans[worker.index].cpus
+        room: dict[str | None, float] = {n.id: n.cpus for n in reversed(self._supervisor.nodes)}
+        for worker in self._supervisor.of_kind("worker"):
+            if worker.node in room:
+                room[worker.node] -= worker.cpus
         return room
 
-    def _spawn(self, index: int, room: dict[str, float]) -> None:
+    def _spawn(self, index: int, room: dict[str | None, float]) -> None:
         plan = self.plans[index]
         # Ray does not know which cores the learners use, and would spread workers over those too.
         fitting = (node for node, cores in room.items() if cores >= plan.cpus and not plan.gpus)
         if node := next(fitting, None):
             room[node] -= plan.cpus
-
-        def build(worker: Actor) -> None:
-            arguments = (self._config, self._spec, plan, worker.seed, self._packed)
-            known = registrations(plan.games)
-            self._fleet.call(worker, "build", *arguments, known, then=lambda _: ready(worker))
-
-        def ready(worker: Actor) -> None:
-            self.versions[worker] = -1
-            self._round_steps += self._steps_in_call(worker)
-            self._idle.append(worker)
-
-        def replace(worker: Actor) -> None:
-            if self.versions.pop(worker, None) is not None:
-                self._round_steps -= self._steps_in_call(worker)
-            self._spawn(index, self._room())
-
-        self._fleet.spawn(actors.Worker, index, build, replace, plan.cpus, plan.gpus, node)
+        self._supervisor.spawn(self, "worker", index, plan.cpus, plan.gpus, node)

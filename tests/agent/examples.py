@@ -1,5 +1,8 @@
 """Settings, inputs and users' networks that the tests of the agent's variants share."""
 
+import os
+import signal
+
 import torch
 from torch import nn
 
@@ -69,3 +72,23 @@ class TwoResults(Unchanged):
 class LosesTheBatch(Unchanged):
     def forward(self, inputs):
         return inputs.flatten()
+
+
+class FailsToLearn(nn.Linear):
+    def __init__(self, shape):
+        super().__init__(shape[0], 8)
+
+    def forward(self, inputs):
+        if inputs.shape[0] > 2 and self.weight.requires_grad:
+            self.fail()
+        return super().forward(inputs)
+
+    def fail(self):
+        raise RuntimeError("NCCL error: unhandled system error")
+
+
+class Aborts(FailsToLearn):
+    """As a learner does that runs out of memory."""
+
+    def fail(self):
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -131,3 +131,19 @@ def test_every_game_has_apex_s_whole_ladder(configure):
     ladder = np.array(exploration.ladder(configure().exploration, [["a", "b"]] * 8))
     for game in 0, 1:
         assert ladder[:, game] == pytest.approx([0.4 ** (1 + i) for i in range(8)])
+
+
+def test_the_facts_of_a_segment_are_what_gymnasium_gave(configure):
+    config = configure({"env.clip_rewards": True}, games="tests.toy_envs:Ring-v0")
+    model = gymnasium.make("tests.toy_envs:Ring-v0").unwrapped.model
+    ends = set()
+    for _, segments in collect(config, config.games, 3):
+        states, facts = segments.frames[0].argmax(1), {k: v[0] for k, v in segments.facts.items()}
+        over = facts["terminated"] | facts["truncated"]
+        assert np.array_equal(facts["first"][1:], over[:-1])
+        for t in np.flatnonzero(~over[:-1]) + 1:
+            state, reward, ended = model(states[t - 1], facts["previous_action"][t])
+            assert (states[t], facts["terminated"][t]) == (state, ended)
+            assert facts["raw_reward"][t] == np.float32(reward)
+            ends.add((facts["terminated"][t], facts["truncated"][t]))
+    assert {(True, False), (False, True)} <= ends

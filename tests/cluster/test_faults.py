@@ -15,14 +15,13 @@ from benchmarks.driver_kills import driver_kills
 from benchmarks.local_cluster import CARTPOLE, local_cluster
 from benchmarks.stalls import stalls
 from distributed_rl import ray_session, train
-from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
-from distributed_rl.runs import checkpoint, saved_replay
-from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs import checkpoint
 from distributed_rl.training import nodes
-from distributed_rl.training.actors import Worker
-from distributed_rl.training.fleet import Fleet
+from distributed_rl.training.ray_fleet import RayFleet
 from distributed_rl.training.shards import Shards
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -55,55 +54,43 @@ def test_a_killed_driver_is_resumed_to_the_end(cluster, run_dir):
     assert result["checkpoint_after_each_kill"][0] > 0
     assert result["exit_status"] == 0
     assert result["reached_total_steps"] and result["one_history"]
-    assert result["said_replay_was_refilled"]
+    assert not result["replay_was_refilled"]
 
 
 def test_workers_wait_for_a_stalled_shard_or_learner_and_nothing_piles_up(cluster, run_dir):
     for result in stalls(cluster, run_dir, seconds=1).values():
-        assert result["steps_played"] <= 10 * 4 * 32  # chunks, of which it plays 10 a second
+        assert result["steps_played"] <= 10 * 4 * 32  # rollouts, of which it plays 10 a second
         assert result["memory_mb"][1] - result["memory_mb"][0] < 30
         assert result["spilled_files"] == [0, 0]
 
 
 @pytest.fixture(scope="module")
 def watched_run(cluster, tmp_path_factory):
-    """Notes where chunks are as the driver hands them on, and kills a shard as replay is saved."""
-    run_dir, holders = tmp_path_factory.mktemp("run"), []
-    add, export = Shards.add, Shards.export
+    """Notes where rollouts are as the driver hands them on."""
+    run_dir, holders, offer = tmp_path_factory.mktemp("run"), [], Shards.offer
 
-    def watched_add(shards, segments, *arguments):
+    def watched_offer(shards, rollout):
         if len(holders) < 20:
-            found = ray.experimental.get_object_locations([segments])[segments]
+            found = ray.experimental.get_object_locations([rollout.segments])[rollout.segments]
             holders.append(set(found["node_ids"]))
             assert ray.get_runtime_context().get_node_id() == cluster.nodes.head_node.node_id
-        add(shards, segments, *arguments)
+        offer(shards, rollout)
 
-    def export_after_kill(shards):
-        cluster.actors("shard")[0].kill()
-        return export(shards)
-
-    with mock.patch.multiple(Shards, add=watched_add, export=export_after_kill):
-        measured = coordinator.measure(cluster, run_dir, workers=1, seconds=1)
-    return SimpleNamespace(run_dir=run_dir, holders=holders, measured=measured)
+    with mock.patch.object(Shards, "offer", watched_offer):
+        measured = coordinator.measure(cluster, run_dir, workers=1, seconds=1, save_replay=False)
+    return SimpleNamespace(holders=holders, measured=measured)
 
 
-def test_chunks_reach_the_shards_without_passing_through_the_driver(cluster, watched_run):
+def test_unsaved_rollouts_reach_the_shards_without_passing_through_the_driver(cluster, watched_run):
     assert len(watched_run.holders) == 20
     for found in watched_run.holders:
         assert found  # a result that Ray had sent to the driver would be in no node's store
         assert cluster.nodes.head_node.node_id not in found
 
 
-def test_a_chunk_and_its_updates_cost_the_coordinator_a_few_calls(watched_run):
+def test_a_rollout_and_its_updates_cost_the_coordinator_a_few_calls(watched_run):
     measured = watched_run.measured
-    assert 2 < measured["calls_per_second"] / measured["chunks_per_second"] < 4
-
-
-def test_a_shard_lost_at_the_end_leaves_the_other_half_of_replay_saved(watched_run):
-    (path,) = watched_run.run_dir.glob("replay/step-*")
-    in_replay = RunFolder(watched_run.run_dir).rows()[-1]["replay/size"]
-    saved = sum(piece.steps for piece in saved_replay.read(path))
-    assert saved == pytest.approx(in_replay / 2, rel=0.1)
+    assert 2 < measured["calls_per_second"] / measured["rollouts_per_second"] < 4
 
 
 @pytest.mark.parametrize("placement", ["learner", "actors"])
@@ -119,6 +106,7 @@ def test_two_learners_on_two_nodes_survive_the_loss_of_one(cluster, run_dir, pla
         assert driver.stop() == 128 + signal.SIGTERM, driver.log
     saved = checkpoint.read(checkpoint.find(run_dir), training_state=True)
     assert saved.counters.updates >= driver.row["updates"]
+    assert "refilling" not in driver.log
     assert saved.counters.restarts == {"learner": 1}
     assert driver.log.count("replacing it") == 1
 
@@ -155,7 +143,7 @@ def test_a_request_that_can_never_be_met_names_what_is_missing(
     cluster, run_dir, monkeypatch, settings, limits, message
 ):
     if limits:
-        monkeypatch.setattr(nodes, "autoscaler_limits", lambda: limits)
+        monkeypatch.setattr(RayFleet, "growth_limits", lambda _: limits)
     base = {"games": "CartPole-v1", "cluster.start_timeout_seconds": 1, "wandb.mode": "disabled"}
     with pytest.raises(InputError, match=message):
         train("debug", base, settings, address=cluster.nodes.address, run_dir=run_dir)
@@ -176,14 +164,3 @@ def test_actors_that_are_slow_to_start_are_not_taken_for_a_lack_of_room(cluster)
         while not nodes.actors_are_starting():
             assert time.monotonic() < deadline
             time.sleep(0.1)
-
-
-def test_no_two_lives_of_a_worker_share_a_seed(cluster):
-    with ray_session.connect(cluster.nodes.address):
-        fleets = [Fleet(Config(), checkpoint.Counters(steps=steps)) for steps in (0, 100)]
-        lives = [
-            fleet.spawn(Worker, index, print, print, cpus=8)  # too large to start
-            for fleet in fleets
-            for index in (0, 0, 1)
-        ]
-    assert len({life.seed.generate_state(1)[0] for life in lives}) == 6

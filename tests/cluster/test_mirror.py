@@ -1,6 +1,7 @@
 """The mirror, against a real S3 server on loopback, read back with another client."""
 
 import json
+import os
 import shutil
 import threading
 import uuid
@@ -156,3 +157,38 @@ def test_unusable_urls_are_refused_without_making_a_bucket_or_showing_a_secret(
             mirror.restore(folder, url)
         assert SECRET not in str(caught.value)
     assert "misspelt" not in [each.name for each in s3.buckets.all()]
+
+
+def add_replay(folder, step, *pieces):
+    shutil.rmtree(folder.path / "replay", ignore_errors=True)
+    for name in f"step-{step}/replay.json", *(f"pieces/{n}-{n}.safetensors" for n in pieces):
+        (file := folder.path / "replay" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(name)
+        os.utime(file, ns=(1, 1))  # as if it had stayed all along
+
+
+def test_replay_is_mirrored_a_piece_at_a_time_and_stays_whole_meanwhile(tmp_path, url, monkeypatch):
+    folder = make_run(tmp_path / "a", 1)
+    add_replay(folder, 1, 0, 1)
+    upload(folder, url)
+    before = contents(folder.path)
+    add_replay(make_run(folder.path, 2), 2, 1, 2)
+    upload_files, sent = mirror.Mirror._upload_files, []
+
+    def fail_at_the_checkpoint(self, name, ours, theirs):
+        if name.startswith("checkpoints"):
+            raise ConnectionError("the network is down")
+        sent.extend(file for file in ours if name == "replay/pieces" and file not in theirs)
+        return upload_files(self, name, ours, theirs)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError):
+        patch.setattr(mirror.Mirror, "_upload_files", fail_at_the_checkpoint)
+        upload(folder, url)
+    assert sent == ["2-2.safetensors"]
+    assert before.keys() <= fetch(tmp_path / "b", url).keys()
+    upload(folder, url)
+    assert fetch(tmp_path / "c", url) == contents(folder.path)
+    assert sorted(mirror._Store(url)._names("replay/pieces")) == [
+        "1-1.safetensors",
+        "2-2.safetensors",
+    ]

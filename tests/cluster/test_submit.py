@@ -53,6 +53,7 @@ def submit(cluster, project, *arguments, **environment):
     )
 
 
+@pytest.mark.slow
 def test_a_job_trains_on_the_head_and_a_new_head_resumes_it_from_the_mirror(
     cluster, project, bucket
 ):

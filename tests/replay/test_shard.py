@@ -8,7 +8,7 @@ from scipy import stats
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.replay import packing
 from distributed_rl.replay.batch import join, split_draws
-from distributed_rl.replay.segments import MIN_PRIORITY, SegmentWriter
+from distributed_rl.replay.segments import MIN_PRIORITY, Segments, SegmentWriter
 from distributed_rl.replay.shard import Shard
 
 CPU = torch.device("cpu")
@@ -185,18 +185,18 @@ def test_new_steps_can_take_the_largest_priority_so_far(configure):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("exponent", [0, 0.5])
-def test_an_export_rebuilds_the_shard_oldest_first(configure, packed, exponent):
+def test_numbered_priorities_rebuild_the_shard(configure, packed, exponent):
     config, spec = small(configure, **{"replay.priority_exponent": exponent})
     cuts, _ = play(np.random.default_rng(5), spec, config, 2, 7, 0.2)
     shard, copy = Shard(config, spec, 20, CPU, packed), Shard(config, spec, 20, CPU, not packed)
-    for segments in cuts:
-        shard.add(segments)
-    for start in 0, 3:
-        copy.add(shard.export(start, 3))
+    for turn, segments in enumerate(cuts):
+        shard.add(segments, [100 + 2 * turn, 101 + 2 * turn])
+    shard.set_errors(shard.sample(8).key, torch.arange(8.0))
+    numbers, priorities = shard.numbered_priorities()
+    assert sorted(numbers) == list(range(109, 114))
+    copy.add(Segments.join(cuts).take(numbers - 100)._replace(priority=priorities))
     assert copy.status().steps == shard.status().steps
     assert copy.status().mass == pytest.approx(shard.status().mass, rel=1e-4)
-    newest = packing.unpack(copy.export(3, 2).frames, spec)
-    assert np.array_equal(newest, cuts[-1].frames)
 
 
 @pytest.mark.parametrize("n_step", [1, 3, 5, 20])

@@ -9,7 +9,7 @@ from distributed_rl.agent.inference import Inference
 from distributed_rl.runs import checkpoint
 from tests.toy_envs import Ring
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 QUIET = {"wandb.mode": "disabled", "checkpoint.save_replay": False, "workers.count": 1}
 QUIET |= {"eval.period_steps": None}

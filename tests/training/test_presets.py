@@ -38,6 +38,7 @@ def greedy_score(path, episodes=100):
     return np.mean([env.step(action)[1] for env, action in zip(envs, actions, strict=True)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "changes"),
     [

@@ -1,8 +1,10 @@
 """Whole runs on real Ray: the ratio, live workers, resuming, and failing."""
 
 import logging
+import random
 import shutil
 import signal
+import time
 
 import gymnasium
 import numpy as np
@@ -89,7 +91,7 @@ def test_without_saved_replay_a_resume_refills_before_any_update(folder, caplog)
     result = train(SMALL, run_dir=folder.path, total_steps=24_000)
     assert "No replay was saved" in caplog.text
     assert {r["updates"] for r in folder.rows() if 20_000 < r["global_step"] <= 22_000} == {updates}
-    assert result.updates == updates + 2000 * 2 // 64
+    assert result.updates == (24_000 - 2 * 2000) * 2 // 64
 
 
 def test_a_resume_refuses_another_experiment_by_name(folder):
@@ -119,11 +121,12 @@ def test_init_from_starts_from_the_weights_and_keeps_the_record_of_games(folder,
     from gymnasium.envs.classic_control import CartPoleEnv
 
     gymnasium.register("OnlyInThisProcess-v0", CartPoleEnv)
-    child = {"games": "OnlyInThisProcess-v0", "init_from": folder.path, "total_steps": 2000}
+    child = {"games": "OnlyInThisProcess-v0", "init_from": folder.path, "total_steps": 2032}
     result = train(SMALL, child, run_dir=tmp_path / "child")
     saved, parent = (checkpoint.read(checkpoint.find(p)) for p in (result.run_dir, folder.path))
     assert saved.trained_on == ["CartPole-v1", "OnlyInThisProcess-v0"]
-    assert all(np.array_equal(saved.network[k], v) for k, v in parent.network.items())
+    # One step of Adam moves no weight by more than the step size.
+    assert all(np.allclose(saved.network[k], v, 0, 2.6e-4) for k, v in parent.network.items())
 
     for mistake, message in (
         ({"held_out": "CartPole-v1"}, "cannot be held out"),
@@ -147,7 +150,52 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_a_good_checkpoint(tmp
     assert all(np.isfinite(array).all() for array in saved.network.values())
 
 
+@pytest.mark.slow
 def test_a_bug_in_an_environment_ends_the_run_with_its_traceback(tmp_path):
     with pytest.raises(RunError, match=r"(?s)toy_envs\.py.*a bug in the user's environment"):
-        train(SMALL, {"workers.count": 1}, games="tests.toy_envs:Buggy-v0", run_dir=tmp_path)
-    assert checkpoint.read(checkpoint.find(tmp_path)).counters.steps > 2000  # all three lives'
+        train(SMALL, {"workers.count": 1}, games="tests.toy_envs:Broken-v0", run_dir=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_worker_that_fails_only_now_and_then_is_replaced_with_the_cause_shown(tmp_path, caplog):
+    settings = {"games": "tests.toy_envs:Buggy-v0", "workers.count": 1, "total_steps": 3600}
+    assert train(SMALL, settings, run_dir=tmp_path).updates == 1600 * 2 // 64
+    assert caplog.text.count("a bug in the user's environment") >= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trunk", "cause"), [("Aborts", "was lost"), ("FailsToLearn", "NCCL error")]
+)
+def test_a_learner_that_never_makes_an_update_is_no_success(tmp_path, trunk, cause):
+    settings = {"games": "tests.toy_envs:Left-v0", "network.trunk": f"tests.agent.examples:{trunk}"}
+    with pytest.raises(RunError, match=f"learner 0 .*{cause}"):
+        train("debug", settings, {"wandb.mode": "disabled"}, run_dir=tmp_path)
+
+
+def test_a_run_too_short_for_an_update_is_refused(tmp_path):
+    with pytest.raises(InputError, match="for even one update"):
+        train(SMALL, total_steps=2010, run_dir=tmp_path / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"replay.shards": 2},
+        {"games": "pong", "total_steps": 2600, "workers.envs": 2, "replay.samples_per_step": 4},
+    ],
+    ids=["shard-actors", "atari"],
+)
+def test_deterministic_runs_give_the_same_weights_bit_for_bit(tmp_path, layout):
+    def stall(_):
+        time.sleep(random.uniform(0, 0.03))
+
+    settings = [SMALL, {"deterministic": True, "total_steps": 8000}, layout]
+    first = train(*settings, run_dir=tmp_path / "a")
+    second = train(
+        *settings, {"checkpoint.period_minutes": 0.005}, run_dir=tmp_path / "b", on_row=stall
+    )
+    records = [checkpoint.record_of(result.checkpoint) for result in (first, second)]
+    assert records[0].sha256 == records[1].sha256
+    assert records[0].counters.recent_returns == records[1].counters.recent_returns

@@ -1,0 +1,71 @@
+"""Follows the cluster's size: notices new nodes, and sets a deadline if it stays too small."""
+
+from distributed_rl.config.training import Config
+from distributed_rl.errors import InputError, RunError
+from distributed_rl.training.fleet import Fleet
+from distributed_rl.training.layout import Layout
+from distributed_rl.training.supervisor import BUILD_SECONDS, Supervisor
+
+PERIOD_SECONDS = 2
+
+
+class ClusterSize:
+    def __init__(
+        self, config: Config, layout: Layout, fleet: Fleet, supervisor: Supervisor
+    ) -> None:
+        """Refuses a run that the cluster can never grow to fit."""
+        self._config, self._fleet, self._supervisor = config, fleet, supervisor
+        self._need = {
+            "CPU": round(sum(worker.cpus for worker in layout.workers), 2),
+            "GPU": config.learner.count * layout.cuda,
+        }
+        self._limits = fleet.growth_limits()
+        if self._limits and any(self._limits.get(k, 0) < need for k, need in self._need.items()):
+            raise InputError(self._shortage("can grow to", self._limits))
+        self._nodes = supervisor.nodes
+        self._ever_complete = False
+        self._most_placed = 0
+        self._last_hope = self._next_check = 0.0
+
+    def check(self) -> bool:
+        """Whether the nodes have changed. Raises if actors have waited too long for room."""
+        if self._supervisor.now < self._next_check:
+            return False
+        self._next_check = self._supervisor.now + PERIOD_SECONDS
+        self._supervisor.survey()
+        has_changed = self._supervisor.nodes != self._nodes
+        if has_changed:
+            self._nodes, self._last_hope = self._supervisor.nodes, self._supervisor.now
+        self._check_room()
+        return has_changed
+
+    def _check_room(self) -> None:
+        config, actors, now = self._config, self._supervisor.pools, self._supervisor.now
+        placed = [actor.kind for actor in actors if actor.state != "waiting"]
+        is_complete = len(placed) == len(actors)
+        self._ever_complete |= is_complete
+        only_workers_wait = all(a.kind == "worker" for a in actors if a.state == "waiting")
+        # Fewer workers will do where we chose their number, or more nodes may come, or some left.
+        flexible = not config.workers.count or self._limits or self._ever_complete
+        can_train = (
+            only_workers_wait and "worker" in placed and flexible and not config.deterministic
+        )
+        if is_complete or can_train or len(placed) > self._most_placed:
+            self._last_hope, self._most_placed = now, len(placed)
+            return
+        waited, timeout = now - self._last_hope, config.cluster.start_timeout_seconds
+        if waited <= timeout or (waited < BUILD_SECONDS and self._fleet.is_starting_actors()):
+            return  # a slow disk is no lack of room
+        have = {"CPU": sum(n.cpus for n in self._nodes), "GPU": sum(n.gpus for n in self._nodes)}
+        message = (
+            f"{self._shortage('has', have)}; {placed.count('worker')} of "
+            f"{len(self._supervisor.of_kind('worker'))} workers and {placed.count('learner')} "
+            f"learner(s) found room in cluster.start_timeout_seconds={timeout:g}"
+        )
+        raise RunError(message) if self._ever_complete else InputError(message)
+
+    def _shortage(self, verb: str, have: dict) -> str:
+        return (
+            f"the run needs {self._need['CPU']:g} CPUs and {self._need['GPU']:g} GPUs, and the "
+            f"cluster {verb} {have.get('CPU', 0):g} CPUs and {have.get('GPU', 0):g} GPUs"
+        )

@@ -1,0 +1,106 @@
+"""The `Fleet` on Ray. Storage alone is no Ray actor: it runs on a thread of the driver."""
+
+import functools
+import queue
+import re
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from traceback import format_exception
+from typing import Any
+
+import ray
+from ray import exceptions
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from distributed_rl.runs.storage import Storage
+from distributed_rl.training import actors, nodes
+from distributed_rl.training.fleet import Actor, Call, Fault, Reply
+
+ENVIRONMENT = {
+    # glibc would map and unmap every large tensor, and fault its pages in afresh on each update.
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31),
+    # A thread that spins long for a partner without a core only keeps it from getting one.
+    "GOMP_SPINCOUNT": "10000",
+    # Ray sends results of up to 100 KB through the driver, and packed frames can be that small.
+    "RAY_max_direct_call_object_size": "4096",
+}
+FETCH_SECONDS = 30
+
+_remote: Any = functools.cache(ray.remote)  # or Ray would get each class again for every actor
+
+
+class RayFleet:
+    now = staticmethod(time.monotonic)
+    growth_limits = staticmethod(nodes.autoscaler_limits)
+    is_starting_actors = staticmethod(nodes.actors_are_starting)
+    nodes = staticmethod(nodes.survey)
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._thread = storage, ThreadPoolExecutor(1, "storage")
+        self._handles: dict[Actor, Any] = {}
+        self._done: queue.SimpleQueue[tuple[Call, Future, Any]] = queue.SimpleQueue()
+
+    def start(self, actor: Actor) -> None:
+        hidden_gpus = {} if actor.gpus else {"CUDA_VISIBLE_DEVICES": ""}
+        near = actor.node and NodeAffinitySchedulingStrategy(
+            actor.node, soft=True, _spill_on_unavailable=True
+        )
+        host = _remote(actors.BY_KIND[actor.kind]).options(
+            num_cpus=actor.cpus,
+            num_gpus=actor.gpus,
+            memory=1,  # Ray puts an actor that asks for nothing on a random node
+            scheduling_strategy=near or "SPREAD",
+            runtime_env={"env_vars": ENVIRONMENT | hidden_gpus},
+            enable_task_events=False,
+        )
+        self._handles[actor] = host.remote()
+
+    def send(self, call: Call, arguments: tuple) -> None:
+        payload = None
+        if call.actor.kind == "storage":
+            future = self._thread.submit(self._call_storage, call.method, arguments)
+        elif call.method in actors.WITH_PAYLOAD:
+            remote = self._handles[call.actor].call_with_payload
+            answer, payload = remote.remote(call.method, *arguments)
+            future = answer.future()
+        else:
+            future = self._handles[call.actor].call.remote(call.method, *arguments).future()
+        future.add_done_callback(lambda done: self._done.put((call, done, payload)))
+
+    def receive(self, timeout: float) -> Reply | None:
+        try:
+            call, done, payload = self._done.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        if error := done.exception():
+            return Reply(call, fault=_fault(error))
+        seconds, result = done.result()
+        return Reply(call, result, payload, seconds)
+
+    def kill(self, actor: Actor) -> None:
+        ray.kill(self._handles.pop(actor))
+
+    def close(self) -> None:
+        for actor in list(self._handles):
+            self.kill(actor)
+        self._thread.shutdown(cancel_futures=True)
+
+    def _call_storage(self, method: str, arguments: tuple) -> tuple[float, Any]:
+        def fetched(value: Any) -> Any:
+            is_payload = isinstance(value, ray.ObjectRef)
+            return ray.get(value, timeout=FETCH_SECONDS) if is_payload else value
+
+        return 0.0, getattr(self._storage, method)(*map(fetched, arguments))
+
+
+def _fault(error: BaseException) -> Fault:
+    cause = getattr(error, "cause", None) or error
+    if isinstance(cause, exceptions.ObjectLostError | exceptions.GetTimeoutError):
+        return Fault("call", f"lost an argument ({type(cause).__name__})")
+    if isinstance(cause, exceptions.RayError):
+        return Fault("died", f"was lost ({type(cause).__name__})", str(error))
+    # A learner may notice that another has died before Ray does. That is no bug of its own.
+    by_partner = re.search(r"gloo/transport|NCCL|DistNetwork", repr(cause))
+    details = getattr(error, "traceback_str", None) or "".join(format_exception(error))
+    return Fault("died" if by_partner else "raised", f"raised {cause!r:.300}", details)
