@@ -69,14 +69,17 @@ class Coordinator:
                 if not self._save():
                     self._dispatcher.dispatch()
                 self._poll()
-            if not interrupted():
-                self._check_learned(reason)
         except (InputError, RunError) as error:
             if not isinstance(error, DivergedError):
                 with contextlib.suppress(RunError):  # the first cause is the one to show
-                    self._stop(is_over=False, interrupted=interrupted)
+                    self._stop()
+                    self._outputs.finish(self._row(), False, interrupted)
             raise
-        self._stop(is_over=not interrupted(), interrupted=interrupted)
+        self._stop()
+        problem = None if interrupted() else self._why_it_is_no_success(reason)
+        self._outputs.finish(self._row(), not (problem or interrupted()), interrupted)
+        if problem:
+            raise RunError(problem)
         return interrupted() or reason
 
     def counters(self) -> Counters:
@@ -213,26 +216,28 @@ class Coordinator:
     def _reason_to_stop(self) -> str | None:
         config, limiter = self._config, self._limiter
         if limiter.steps >= config.total_steps and self._dispatcher.is_at_milestone():
-            return "total_steps"
+            # Until its last updates are saved, a learner that is lost must be replaced.
+            is_safe = not self._has_unsaved_work() or self._checkpointer.error
+            return "total_steps" if is_safe else None
         if self._fleet.now() - self._began >= 60 * (config.max_minutes or math.inf):
             return "max_minutes"
         if limiter.updates and has_reached(config.stop_at_return, self._metrics.recent_returns):
             return "stop_at_return"
         return None
 
-    def _check_learned(self, reason: str) -> None:
+    def _why_it_is_no_success(self, reason: str) -> str | None:
         """Exit status 0 must mean that the run learned."""
         limiter, failure = self._limiter, self._supervisor.standing_failure()
         if reason == "total_steps" and limiter.updates_due:
-            problem = f"{limiter.updates_due:,} updates are due, and a learner has no replay"
+            problem = f"{limiter.updates_due:,} updates are still due"
         elif not limiter.updates or (failure and limiter.updates <= self._start.updates):
             problem = "no update has been made"
         else:
-            return
+            return None
         cause = f": {failure}" if failure else f". Raise {reason} and run it again."
-        raise RunError(f"the run reached {reason}, but {problem}{cause}")
+        return f"the run reached {reason}, but {problem}{cause}"
 
-    def _stop(self, is_over: bool, interrupted: Callable[[], str | None]) -> None:
+    def _stop(self) -> None:
         """Lets what is under way land, and saves it. No actor is replaced any more."""
         shards, checkpointer = self._shards, self._checkpointer
         self._supervisor.stop()
@@ -248,4 +253,3 @@ class Coordinator:
             if is_still and checkpointer.wants_checkpoint(at_once=True):
                 self._take_checkpoint()
             self._poll()
-        self._outputs.finish(self._row(), is_over, interrupted)

@@ -513,10 +513,10 @@ def simulate(seed):
             reason = None
         except RunError as error:
             reason = None
-            if "no replay" in str(error) and not config.checkpoint.save_replay:
+            if "still due" in str(error) and not config.checkpoint.save_replay:
                 return injected  # the last shard was lost, unsaved, with updates due
             # It may give up only on faults that came too thick, and says which.
-            assert simulation.injected.total() >= 3 or "no replay" in str(error), error
+            assert simulation.injected.total() >= 3 or "still due" in str(error), error
             assert any(cause in str(error) for cause in EXCUSES), error
             injected["gave up"] += 1
         injected += simulation.injected
@@ -532,7 +532,7 @@ def simulate(seed):
     return injected
 
 
-EXCUSES = ("with no progress between", "cannot save the run", "found room", "no replay")
+EXCUSES = ("with no progress between", "cannot save the run", "found room", "still due")
 
 
 if __name__ == "__main__":

@@ -181,6 +181,19 @@ def test_a_disk_that_stays_full_at_the_end_is_a_failure(simulation):
         run.run()
 
 
+def test_a_learner_lost_as_the_last_checkpoint_is_taken_is_replaced(simulation):
+    run = simulation({"total_steps": 30_000})
+
+    def at_the_end(actor, method):
+        counters = run.driver.counters()
+        is_last = method == "snapshot" and counters.is_complete(run.config)
+        return DIED if is_last and not counters.restarts else None
+
+    run.crash = at_the_end
+    assert run.run() == "total_steps"
+    assert run.driver.counters().restarts == {"learner": 1}
+
+
 def test_workers_wait_for_a_slow_disk(simulation):
     run = simulation({"total_steps": 100_000})
     run.storage.frozen, backlog = True, []
