@@ -50,7 +50,8 @@ class Dispatcher:
         if shards.ready:
             shards.store()
         while workers.idle and self._can_play():
-            is_ahead = self._limiter.is_ahead(workers.round_steps, self._can_learn())
+            will_learn = self._can_learn() or not shards.ready  # without more steps, that is
+            is_ahead = self._limiter.is_ahead(workers.round_steps, will_learn)
             if is_ahead or not self._play(workers.idle[0]):
                 break
         learners.publish(self._limiter.updates)

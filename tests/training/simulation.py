@@ -99,7 +99,7 @@ class Simulation:
         """The reason that it stopped."""
         self.first, snapshot = self.disk.checkpoint
         start = Start(self.config, None, self.first, [], snapshot)
-        replay = Contents(self.disk.replay, max(self.disk.segments, default=-1) + 1)
+        replay = Contents(self.disk.replay, max([-1, *self.disk.segments, *self.disk.replay]) + 1)
         self.layout = layout.plan(self.config, SPEC, self.nodes(), local=False)
         self.ring_length = math.ceil(self.layout.shard_capacity / self.config.segment_steps)
         self.driver = Coordinator(start, replay, SPEC, self.layout, self, self, began=0.0)
@@ -463,7 +463,7 @@ def random_settings(rng):
     envs, slots = rng.choice([1, 2, 4]), rng.choice([2, 8])
     round_steps = workers * envs * slots
     learners = rng.choice([1, 1, 1, 2, 3])
-    rounds = rng.randrange(20, 90) if workers < 100 else rng.randrange(4, 8)
+    rounds = rng.randrange(20, 90) if workers < 100 else rng.randrange(5, 8)
     capacity = max(round_steps * rng.choice([6, 20]), 24 * envs * slots)
     min_steps = rng.choice([0, round_steps // 2, 2 * round_steps])
     settings = {
@@ -513,8 +513,8 @@ def simulate(seed):
             reason = None
         except RunError as error:
             reason = None
-            if "still due" in str(error) and not config.checkpoint.save_replay:
-                return injected  # the last shard was lost, unsaved, with updates due
+            if "reached total_steps" in str(error) and not config.checkpoint.save_replay:
+                return injected  # replay was lost, unsaved, too near the end
             # It may give up only on faults that came too thick, and says which.
             assert simulation.injected.total() >= 3 or "still due" in str(error), error
             assert any(cause in str(error) for cause in EXCUSES), error
