@@ -85,7 +85,7 @@ class Buggy(Ring):
         return super().step(action)
 
 
-class Broken(Ring):
+class AlwaysFails(Ring):
     def step(self, action):
         raise ZeroDivisionError("a bug in the user's environment")
 
@@ -106,5 +106,5 @@ gymnasium.register("Direction-v0", Direction)
 gymnasium.register("Left-v0", Lever, max_episode_steps=20, kwargs={"paying": 0})
 gymnasium.register("Right-v0", Lever, max_episode_steps=20, kwargs={"paying": 1})
 gymnasium.register("Buggy-v0", Buggy)
-gymnasium.register("Broken-v0", Broken)
+gymnasium.register("AlwaysFails-v0", AlwaysFails)
 gymnasium.register("Explosive-v0", Explosive, max_episode_steps=3)

@@ -153,7 +153,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_a_good_checkpoint(tmp
 @pytest.mark.slow
 def test_a_bug_in_an_environment_ends_the_run_with_its_traceback(tmp_path):
     with pytest.raises(RunError, match=r"(?s)toy_envs\.py.*a bug in the user's environment"):
-        train(SMALL, {"workers.count": 1}, games="tests.toy_envs:Broken-v0", run_dir=tmp_path)
+        train(SMALL, {"workers.count": 1}, games="tests.toy_envs:AlwaysFails-v0", run_dir=tmp_path)
 
 
 @pytest.mark.slow
