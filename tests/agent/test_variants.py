@@ -15,6 +15,8 @@ from tests.agent.examples import CPU, MUNCHAUSEN, configure
 
 # The first state pays 1 and leads to the second, at discount 0.5. There, action 0 pays evenly
 # between 0 and 8, and action 1 pays 2; either ends the game. Action 2 is illegal.
+pytestmark = pytest.mark.slow
+
 SPEC = Spec((2,), stack=1, actions=3, atari=False)
 STATES = torch.eye(2)[:, None]
 LEGAL = torch.tensor([[True, True, False]])

@@ -251,7 +251,7 @@ def test_seen_games_alone_choose_the_best_and_it_survives_a_resume(make_run):
     for step, action, best in (100, 1, 100), (200, 0, 100), (300, 2, 300):
         evaluation, run = periodic(make_run, [(step - 1, 0), (step, action)], **settings)
         (row,) = evaluation.finish(lambda: None)
-        RunFolder(run).append(row)
+        RunFolder(run).append({"global_step": step} | row)
         assert (row["eval/step"], row["eval/episodic_return"]) == (step, action + 1)
         assert row[f"eval/held_out/{UNSEEN}"] == 900 - 400 * action
         assert checkpoint.read(run / "best").counters.steps == best
