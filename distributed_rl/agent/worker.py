@@ -151,8 +151,8 @@ class Worker:
         is_step = segments.priority != 0
         is_step &= is_step.cumsum().reshape(is_step.shape) <= max_steps
         rest = segments._replace(priority=np.where(is_step, 0, segments.priority))
-        rows = rest.priority.any(1)
-        self._left_over = rest.take(rows) if rows.any() else None
+        rows = np.flatnonzero(rest.priority.any(1))
+        self._left_over = rest.take(rows) if len(rows) else None
         first = segments.priority if self._first_priority == "worker" else np.float32(np.inf)
         segments = segments._replace(priority=np.where(is_step, first, 0))
         used = np.flatnonzero(is_step.any(1))
