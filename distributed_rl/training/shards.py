@@ -197,7 +197,9 @@ class Shards:
         if self.ready or is_reading or len(self.hosts) < len(self._numbers):
             return []
         self.ready = True
-        return [ReplayReady(sum(status.inserted_steps for status in self.status.values()))]
+        inserted = sum(status.inserted_steps for status in self.status.values())
+        uncounted = sum(rollout.report.steps for rollout in self.unreported)
+        return [ReplayReady(max(0, inserted - uncounted))]
 
     def _call(self, actor: Actor, method: str, *arguments: object, note: object = None) -> None:
         self.calls[method] += 1

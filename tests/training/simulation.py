@@ -1,6 +1,6 @@
 """The real coordinator on a simulated fleet, under a seeded schedule of delays and faults.
 
-    python -m tests.training.simulation 0 3000    # seeds 0 to 2,999
+    python -m tests.training.simulation 0 2000    # seeds 0 to 1,999
     python -m tests.training.simulation 1234      # replays one, and prints its log
 
 The fleet keeps its own books of what each actor has really done, and checks the driver's counts
