@@ -155,8 +155,13 @@ def path_for(run: Path, step: int) -> Path:
 def all_in(run: Path) -> list[Path]:
     """A run folder's checkpoints, oldest first."""
     files.recover(run)
-    files.recover(run / "checkpoints")
-    found = [p for p in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
+    return step_folders(run / "checkpoints")
+
+
+def step_folders(parent: Path) -> list[Path]:
+    """Those named step-N, oldest first."""
+    files.recover(parent)
+    found = [p for p in parent.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
     return sorted(found, key=step_of)
 
 

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import json
 import logging
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -78,8 +77,7 @@ class SavedReplay:
 
         Replay of format version 1 is written anew, and its old files go at the next checkpoint.
         """
-        files.recover(self._folder)
-        found = [p for p in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
+        found = checkpoint.step_folders(self._folder)
         for path in sorted(found, key=lambda path: abs(checkpoint.step_of(path) - step)):
             try:
                 record = checkpoint.read_record(path / RECORD_FILE)
