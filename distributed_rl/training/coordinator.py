@@ -201,8 +201,10 @@ class Coordinator:
 
     def _log(self) -> None:
         is_time = self._fleet.now() - self._metrics.since >= self._config.log_period_seconds
-        # The last row waits for the last updates, so that no step has two rows.
-        if is_time and self._limiter.steps < self._config.total_steps and (row := self._row()):
+        # The last row waits for the last updates, so that no step has two rows. While replay is
+        # being read back, a row would show it as lost.
+        is_playing = self._shards.ready and self._limiter.steps < self._config.total_steps
+        if is_time and is_playing and (row := self._row()):
             self._outputs.log(row)
 
     def _row(self) -> Row | None:
