@@ -7,6 +7,8 @@ from typing import Any
 _EXPORTS = {
     "Config": "config.training",
     "InputError": "errors",
+    "Loss": "agent.objective",
+    "Objective": "agent.objective",
     "RunError": "errors",
     "baseline": "baselines.run",
     "evaluate": "evaluation.run",

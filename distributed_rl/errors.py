@@ -1,8 +1,9 @@
 """The two ways a command fails."""
 
+import contextlib
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 """What a write meets on a full disk, over a quota, or over a limit on a file's size."""
@@ -18,6 +19,19 @@ class RunError(RuntimeError):
 
 class DivergedError(RunError):
     """The learner's state is no longer worth saving."""
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:500]
+
+
+@contextlib.contextmanager
+def blamed_on(what: str) -> Iterator[None]:
+    """Makes whatever a user's own code raises in the block an `InputError`."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{what}: {one_line(error)}") from error
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.distributed as distributed
-from torch import Tensor
+from torch import Tensor, nn
 
 from distributed_rl.agent.graph import Captured
-from distributed_rl.agent.losses import td_loss
 from distributed_rl.agent.network import QNetwork, Weights, compute_dtype, to_arrays
 from distributed_rl.agent.optimizer import Adam
+from distributed_rl.agent.user_objective import STATE_PREFIX, build_objective, try_objective
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import Batch, as_tensor, join
@@ -27,6 +27,15 @@ class LearnerReport(NamedTuple):
     loss: float
     q: float
     grad_norm: float
+    metrics: dict[str, float]
+    """Those of a user's own objective."""
+
+    @staticmethod
+    def mean(reports: Sequence["LearnerReport"]) -> "LearnerReport":
+        loss, q, grad_norm = np.mean([report[:3] for report in reports], axis=0).tolist()
+        names = reports[0].metrics
+        metrics = {name: float(np.mean([each.metrics[name] for each in reports])) for name in names}
+        return LearnerReport(loss, q, grad_norm, metrics)
 
 
 class Learner:
@@ -43,19 +52,18 @@ class Learner:
         with torch.random.fork_rng(devices=[]):  # every rank starts from the same weights
             torch.default_generator.manual_seed(config.seed)
             self.online = QNetwork(config, spec, compute_dtype(config, spec, device)).to(device)
+            self.objective = build_objective(config, self.online).to(device)
         self.target = copy.deepcopy(self.online).frozen()
-        self._optimizer = Adam(self.online, settings)
-        self._sums = torch.zeros(len(LearnerReport._fields), device=device)
+        trained = nn.ModuleDict(dict(self.online.named_children(), objective=self.objective))
+        self._optimizer = Adam(trained, settings)
+        self._metric_names = try_objective(config, spec)
+        self._sums = torch.zeros(3 + len(self._metric_names), device=device)
         self._captured: Captured | None = None
         self._input: Batch | None = None
 
     def update(self, batch: Batch) -> Tensor:
         """One gradient step. Returns the TD errors, [batch], without waiting for the device."""
-        batch = batch._replace(
-            observation=self.online.prepare(batch.observation),
-            next_observation=self.online.prepare(batch.next_observation),
-        )
-        terms = td_loss(self._config, self.online, self.target, batch)
+        terms = self.objective(batch, self.online, self.target)
         losses = terms.loss
         if self._config.replay.priority_exponent:
             losses = self._importance_weights(batch.probability) * losses
@@ -65,8 +73,11 @@ class Learner:
         if self._config.learner.count > 1:
             _average_over_ranks(self._optimizer.gradients())
         norm = self._optimizer.step()
-        self._sums += torch.stack([loss.detach(), terms.q.mean(), norm])
-        return terms.error
+        with torch.no_grad():
+            q = torch.full_like(loss, torch.nan) if terms.q is None else terms.q.mean()
+            own = [terms.metrics[name].float().mean() for name in self._metric_names]
+            self._sums += torch.stack([loss, q, norm, *own])
+        return terms.error.detach()
 
     def sample_and_update(self) -> Tensor:
         assert self.shard is not None
@@ -162,6 +173,7 @@ class Learner:
 
     def _training_state(self) -> dict[str, Tensor]:
         state = {f"target.{name}": tensor for name, tensor in self.target.state_dict().items()}
+        state |= self.objective.state_dict(prefix=STATE_PREFIX)
         return state | {f"adam.{name}": tensor for name, tensor in self._optimizer.state().items()}
 
     def _report(self, updates: int) -> LearnerReport:
@@ -169,9 +181,9 @@ class Learner:
             done = torch.cuda.Event(blocking=True)
             done.record()
             done.synchronize()
-        report = LearnerReport(*(self._sums / updates).tolist())
+        loss, q, grad_norm, *own = (self._sums / updates).tolist()
         self._sums.zero_()
-        return report
+        return LearnerReport(loss, q, grad_norm, dict(zip(self._metric_names, own, strict=True)))
 
 
 def _average_over_ranks(gradients: list[Tensor]) -> None:

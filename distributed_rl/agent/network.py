@@ -45,6 +45,8 @@ class Prediction(NamedTuple):
     """[batch, outputs, actions]: one value, the logits of C51's atoms, or quantiles."""
     fractions: Tensor | None
     """[batch or 1, outputs]: which quantiles they are."""
+    hidden: Tensor
+    """[batch, 1 or IQN's quantiles, units]: the last hidden layer, which the head reads."""
 
 
 class QNetwork(nn.Module):
@@ -96,13 +98,14 @@ class QNetwork(nn.Module):
                 features = features[:, None] * self.embedding(fractions)
             hidden = self.hidden(features)
         # The head is float32: the gap between two actions is often below bfloat16's resolution.
-        outputs = self._head(self.norm(hidden.float()).relu())
+        hidden = self.norm(hidden.float()).relu()
+        outputs = self._head(hidden)
         if self.settings.dueling:
             value, advantage = outputs.split_with_sizes([1, self._columns - 1], 2)
             legal = legal[:, None]
             mean = (advantage * legal).sum(2, keepdim=True) / legal.sum(2, keepdim=True)
             outputs = advantage + (value - mean)
-        return Prediction(outputs, fractions)
+        return Prediction(outputs, fractions, hidden.view(len(hidden), -1, hidden.shape[-1]))
 
     def q_values(self, outputs: Tensor, legal: Tensor) -> Tensor:
         return self.mean(outputs).masked_fill(~legal, -torch.inf)
@@ -129,14 +132,7 @@ class QNetwork(nn.Module):
         return self.requires_grad_(False)
 
     def load(self, weights: Weights) -> None:
-        device = self.head.weight.device
-        try:
-            self.load_state_dict({k: as_tensor(v, device) for k, v in weights.items()})
-        except RuntimeError as error:
-            raise InputError(
-                f"the saved weights do not fit network.trunk={self.settings.trunk}: "
-                f"{' '.join(str(error).split()):.300}"
-            ) from None
+        load_arrays(self, weights, f"network.trunk={self.settings.trunk}")
 
     def _add_distribution(self, spec: Spec) -> int:
         """Adds what the kind of head needs. Returns the last layer's outputs for each action."""
@@ -190,6 +186,15 @@ def check_network(config: Config, spec: Spec, weights: Weights | None = None) ->
             network = QNetwork(config, spec)
         if weights is not None:
             network.load(weights)
+
+
+def load_arrays(module: nn.Module, weights: Weights, setting: str) -> None:
+    """`setting` names what decides the module's shape."""
+    try:
+        module.load_state_dict({k: as_tensor(v, torch.device("cpu")) for k, v in weights.items()})
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())
+        raise InputError(f"the saved weights do not fit {setting}: {reason:.300}") from None
 
 
 def to_arrays(tensors: dict[str, Tensor]) -> Weights:

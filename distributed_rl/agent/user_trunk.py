@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from distributed_rl.envs.spec import Spec
-from distributed_rl.errors import InputError
+from distributed_rl.errors import blamed_on
 
 TRIAL_BATCH = 2
 
@@ -19,20 +19,17 @@ class UserTrunk(nn.Module):
         super().__init__()
         self._pixels = spec.pixels
         shape = (spec.stack * spec.frame_shape[0], *spec.frame_shape[1:])
-        step = "import it"
-        try:
+        cannot = f"network.trunk={name}: cannot"
+        with blamed_on(f"{cannot} import it"):
             kind = pkgutil.resolve_name(name)
             if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
                 raise TypeError("it is not a subclass of torch.nn.Module")
-            step = f"build it as {kind.__name__}({shape})"
+        with blamed_on(f"{cannot} build it as {kind.__name__}({shape})"):
             self.module = kind(shape)
-            step = f"call it on a batch of shape {(TRIAL_BATCH, *shape)}"
+        with blamed_on(f"{cannot} call it on a batch of shape {(TRIAL_BATCH, *shape)}"):
             self.features = self._count_features(shape)
-            step = "copy it for the target network"
+        with blamed_on(f"{cannot} copy it for the target network"):
             copy.deepcopy(self.module)
-        except Exception as error:  # the user's code may raise anything
-            reason = " ".join(f"{type(error).__name__}: {error}".split())
-            raise InputError(f"network.trunk={name}: cannot {step}: {reason}") from error
 
     def forward(self, observation: Tensor) -> Tensor:
         inputs = observation.flatten(1, 2)

@@ -1,11 +1,17 @@
 """The agent: its network and its update rule."""
 
-import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from distributed_rl.config.fields import Count, Fraction, Incidental, Positive, Section
+from distributed_rl.config.fields import (
+    Count,
+    Fraction,
+    Incidental,
+    Positive,
+    Section,
+    check_import_name,
+)
 
 
 class NetworkConfig(Section):
@@ -66,13 +72,8 @@ class NetworkConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.own_trunk and not re.fullmatch(r"[\w.]+:[\w.]+", self.trunk):
-            raise ValueError(f"network.trunk={self.trunk!r:.80} is not cnn, impala or module:Class")
-        if self.trunk.startswith("__main__:"):
-            raise ValueError(
-                f"network.trunk={self.trunk}: other processes cannot import __main__; "
-                "move the class to a module"
-            )
+        if self.own_trunk:
+            check_import_name("network.trunk", self.trunk, "cnn, impala or module:Class")
         if self.trunk != "impala":
             _refuse_unused(self, "network.impala_", "network.trunk=impala")
         if self.head != "c51":
@@ -118,6 +119,8 @@ class LearnerConfig(Section):
     """Temperature of the softmax."""
     munchausen_policy: Literal["online", "target"] = "online"
     """The network that gives the log-policy. The target costs one more forward pass."""
+    objective: str | None = None
+    """Your own loss, or ours with your own terms, as module:Class."""
     max_grad_norm: Positive | None = 10.0
     """Clip the gradient to this norm."""
     target_period_updates: Count = 250
@@ -133,6 +136,8 @@ class LearnerConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.objective:
+            check_import_name("learner.objective", self.objective)
         if not self.munchausen:
             _refuse_unused(self, "learner.munchausen_", "learner.munchausen=true")
         elif self.double:

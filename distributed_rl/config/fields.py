@@ -1,6 +1,7 @@
 """The building blocks of settings. Values may arrive as text, and their type decides the parse."""
 
 import enum
+import re
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -30,6 +31,16 @@ def _split(value: Any) -> Any:
 
 def _canonical_games(names: list[str]) -> list[str]:
     return list(dict.fromkeys(map(games.canonical, games.expand([name.strip() for name in names]))))
+
+
+def check_import_name(key: str, name: str, expected: str = "module:Class") -> None:
+    """Refuses a name of a user's class that the run's other processes could never import."""
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name):
+        raise ValueError(f"{key}={name!r:.80} is not {expected}")
+    if name.startswith("__main__:"):
+        raise ValueError(
+            f"{key}={name}: other processes cannot import __main__; move the class to a module"
+        )
 
 
 _NOTHING = ("", "~", "null", "none")

@@ -67,17 +67,25 @@ def _check(given: Mapping[str, Any]) -> None:
         if not (given.get("run_dir") or given.get("mirror")):
             raise
         # They may yet fit the stored settings of a run to be resumed, which only the head has.
-        needed = given.keys() & {"games", "held_out", "mirror", "network.trunk"}
+        needed = given.keys() & {
+            "games",
+            "held_out",
+            "mirror",
+            "network.trunk",
+            "learner.objective",
+        }
         config = loading.build(Config, {key: given[key] for key in needed})
     if config.mirror:
         mirror.check_url(config.mirror)
     spec = describe(config.games, config.env)
     for game in config.held_out:
         describe([game], config.env)
-    if config.network.own_trunk:
+    if config.network.own_trunk or config.learner.objective:
         from distributed_rl.agent.network import check_network  # which imports torch
+        from distributed_rl.agent.user_objective import try_objective
 
         check_network(config, spec)
+        try_objective(config, spec)
 
 
 def _own_modules() -> Iterator[tuple[Path, Path]]:

@@ -20,6 +20,8 @@ class Batch(NamedTuple):
     discount: Any
     next_observation: Any
     legal: Any
+    """[batch, actions]: those that may be played at `observation`."""
+    next_legal: Any
     probability: Any
     """The chance that one draw, over all shards, gives this transition."""
     key: Any

@@ -104,13 +104,15 @@ class Shard:
         rows = torch.where(
             stacks == BLANK, self._blank, segment[:, None, None] * self._width + stacks
         )
+        legal = self._columns["legal"][segment]
         return Batch(
             observation=self._read_frames(rows[:, 0]),
             action=self._columns["action"][segment, slot].long(),
             reward=self._columns["reward"][segment, slot],
             discount=self._columns["discount"][segment, slot],
             next_observation=self._read_frames(rows[:, 1]),
-            legal=self._columns["legal"][segment],
+            legal=legal,
+            next_legal=legal,
             probability=probability * share,
             key=self._serial[segment] * self._slots + slot,
         )

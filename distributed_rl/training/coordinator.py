@@ -5,8 +5,6 @@ import logging
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import DivergedError, InputError, RunError
 from distributed_rl.runs.checkpoint import Counters
@@ -123,7 +121,7 @@ class Coordinator:
             case events.Drawn(draw):
                 self._learners.offer(draw)
             case events.Trained(draw, report):
-                if not np.isfinite(report).all():
+                if not math.isfinite(report.loss + report.grad_norm):
                     raise DivergedError(f"the loss is not finite at step {limiter.steps}")
                 limiter.commit(draw.ticket)
                 self._metrics.learner_reported(report, draw.ticket.updates)

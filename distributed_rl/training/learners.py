@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from distributed_rl.agent.learner import MAX_BATCHES_IN_DRAW, LearnerReport
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
@@ -150,7 +148,7 @@ class Learners:
         answers = self.training.pop(draw)
         replies = [answers[rank] for rank in range(len(self.ranks))]
         self._updates_per_second = draw.ticket.updates / max(reply.seconds, 1e-6)
-        report = LearnerReport(*np.mean([each.result for each in replies], axis=0).tolist())
+        report = LearnerReport.mean([each.result for each in replies])
         return [Trained(draw, report, [each.payload for each in replies])]
 
     def _lost(self) -> list[Event]:

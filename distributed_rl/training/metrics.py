@@ -71,6 +71,8 @@ class Metrics:
         self._mean("losses/td_loss", report.loss, updates)
         self._mean("losses/q_values", report.q, updates)
         self._mean("losses/grad_norm", report.grad_norm, updates)
+        for name, value in report.metrics.items():
+            self._mean(f"objective/{name}", value, updates)
 
     def row(
         self, counters: Counters, shards: Collection[ShardStatus], workers: int, now: float

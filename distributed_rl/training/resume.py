@@ -4,6 +4,7 @@ import dataclasses
 import logging
 
 from distributed_rl.agent.network import check_network
+from distributed_rl.agent.user_objective import try_objective
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
@@ -31,6 +32,7 @@ def start(config: Config, spec: Spec, folder: RunFolder) -> Start:
     if saved := latest_whole_checkpoint(folder):
         check_resumable(folder.path, saved.config, config)
         _check_fits(saved, config, spec, "the run's checkpoint")
+        try_objective(config, spec, saved.training_state)
         snapshot = Snapshot(saved.counters.updates, saved.network, saved.training_state)
         return Start(config, folder, saved.counters, saved.trained_on, snapshot)
     if not config.init_from:

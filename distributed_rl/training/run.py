@@ -10,6 +10,7 @@ from typing import Any
 
 from distributed_rl import games, ray_session
 from distributed_rl.agent.network import check_network
+from distributed_rl.agent.user_objective import try_objective
 from distributed_rl.config.loading import Source
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec, describe
@@ -61,6 +62,7 @@ def train(
     for game in resolved.held_out:
         games.check(game)
     check_network(resolved, spec)
+    try_objective(resolved, spec)
     _check_updates_are_due(resolved)
     local = ray_session.is_local(resolved.address)
     plan = (

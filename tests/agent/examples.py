@@ -6,6 +6,7 @@ import signal
 import torch
 from torch import nn
 
+from distributed_rl import Loss, Objective
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
@@ -29,13 +30,15 @@ def observations(spec, count):
 
 def random_batch(spec, count):
     """The last action is never legal."""
+    legal = (torch.arange(spec.actions) < spec.actions - 1).repeat(count, 1)
     return Batch(
         observation=observations(spec, count),
         action=torch.randint(spec.actions - 1, (count,)),
         reward=torch.randn(count),
         discount=torch.full((count,), 0.9),
         next_observation=observations(spec, count),
-        legal=(torch.arange(spec.actions) < spec.actions - 1).repeat(count, 1),
+        legal=legal,
+        next_legal=legal.clone(),
         probability=torch.rand(count) + 0.1,
         key=torch.arange(count),
     )
@@ -92,3 +95,35 @@ class Aborts(FailsToLearn):
 
     def fail(self):
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+class PredictsReward(Objective):
+    """Adds a term that has parameters, a buffer and a metric."""
+
+    def __init__(self, config, network):
+        super().__init__(config, network)
+        self.predictor = nn.Linear(network.hidden.out_features, 1)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, batch, online, target):
+        self.calls += 1
+        td = super().forward(batch, online, target)
+        error = (self.predictor(td.prediction.hidden).mean((1, 2)) - batch.reward) ** 2
+        return td.plus(error, reward_error=error)
+
+
+class AbsoluteError(Objective):
+    def forward(self, batch, online, target):
+        q = online(batch.observation, batch.legal).gather(1, batch.action[:, None])[:, 0]
+        return Loss((batch.reward - q).abs(), batch.reward - q)
+
+
+class AveragesEarly(Objective):
+    def forward(self, batch, online, target):
+        td = super().forward(batch, online, target)
+        return Loss(td.loss.mean(), td.error)
+
+
+class HasNoGradient(Objective):
+    def forward(self, batch, online, target):
+        return Loss(batch.reward, batch.reward)

@@ -36,6 +36,7 @@ AGENTS = {
         value_rescaling=True,
     ),
     "own_trunk": configure(SMALL, trunk="tests.agent.examples:Stateful"),
+    "own_objective": configure(SMALL, learner={"objective": "tests.agent.examples:PredictsReward"}),
 }
 no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 devices = pytest.mark.parametrize(
@@ -188,7 +189,9 @@ def test_captured_and_eager_updates_agree_with_other_allocations_between(agent, 
         if seed % 20 == 1:
             gc.collect()
         litter = [torch.full((4**n,), torch.nan, device=device) for n in range(11) for _ in "ab"]
-        assert one_update(captured, seed) == pytest.approx(one_update(eager, seed), rel=0.02)
+        ours, theirs = one_update(captured, seed), one_update(eager, seed)
+        assert ours[:3] == pytest.approx(theirs[:3], rel=0.02)
+        assert ours.metrics == pytest.approx(theirs.metrics, rel=0.02)
         assert all(tensor.isnan().all() for tensor in litter)
         for start, expected, actual in zip(
             before, snapshot(eager), snapshot(captured), strict=True

@@ -27,6 +27,8 @@ def random_batch(seed, size=8):
         discount=np.full(size, 0.9, np.float32),
         next_observation=rng.normal(size=(size, 1, 5)).astype(np.float32),
         legal=np.ones((size, 3), bool),
+        next_legal=np.eye(3, dtype=bool)[rng.integers(3, size=size)]
+        | (rng.random((size, 3)) < 0.5),
         probability=rng.uniform(0.001, 0.1, size).astype(np.float32),
         key=np.arange(size),
     )
@@ -45,8 +47,8 @@ def test_updates_equal_a_textbook_loop(configure):
     for update in range(1, 9):
         learner.train_on([random_batch(update)])
         b, rows = random_batch(update).to_torch(SPEC, CPU), torch.arange(8)
-        best = online(b.next_observation, b.legal).argmax(1)
-        goal = b.reward + 0.9 * target(b.next_observation, b.legal)[rows, best].detach()
+        best = online(b.next_observation, b.next_legal).argmax(1)
+        goal = b.reward + 0.9 * target(b.next_observation, b.next_legal)[rows, best].detach()
         weights = (1000 * b.probability) ** -0.4
         errors = goal - online(b.observation, b.legal)[rows, b.action]
         adam.zero_grad()

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from distributed_rl.agent.losses import td_loss
 from distributed_rl.agent.network import Prediction, QNetwork
+from distributed_rl.agent.objective import Objective
 from distributed_rl.agent.rescaling import squash, unsquash
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import Batch
@@ -14,6 +14,7 @@ from tests.agent.examples import MUNCHAUSEN, configure
 
 SPEC = Spec((1,), stack=1, actions=3, atari=False)
 NOW, NEXT = 0, 1
+LEGAL = (True, True, False)
 MAX = {"double": False}
 C51 = {"head": "c51", "c51_atoms": 3, "c51_min": 0, "c51_max": 2}
 QUANTILE = {"head": "quantile", "quantiles": 2}
@@ -30,15 +31,16 @@ class Table(QNetwork):
 
     def predict(self, observation, legal):
         fractions = self._fractions(observation) if self.drawn is None else torch.tensor(self.drawn)
-        return Prediction(self.table[observation], fractions)
+        return Prediction(self.table[observation], fractions, None)
 
 
-def step(config, online, target, reward=1.0, discount=0.5, action=0):
+def step(config, online, target, reward=1.0, discount=0.5, action=0, next_legal=LEGAL):
     """The loss, error and Q of one transition from NOW to NEXT."""
-    fields = NOW, action, reward, discount, NEXT, [True, True, False], 1.0, 0
-    terms = td_loss(config, online, target, Batch(*(torch.tensor([field]) for field in fields)))
+    fields = NOW, action, reward, discount, NEXT, LEGAL, next_legal, 1.0, 0
+    batch = Batch(*(torch.tensor([field]) for field in fields))
+    terms = Objective(config, online)(batch, online, target)[:3]
     assert [term.shape for term in terms] == [(1,)] * 3
-    terms.loss.backward()
+    terms[0].backward()
     assert target.table.grad is None and not online.table.grad[NEXT].any()
     assert online.table.grad[NOW].any(0).tolist() == [other == action for other in range(3)]
     return [term.item() for term in terms]
@@ -92,6 +94,16 @@ def test_munchausen_adds_the_log_policy_and_bootstraps_from_the_soft_value(polic
     soft_value = 2 + LN2  # τ ln Σ exp(Q / τ) = 0.5 ln(e⁴ + 3 e⁴)
     goal = 1 + 0.9 * log_policy + 0.5 * soft_value
     assert step(config, online, target) == close([goal**2, goal, 0])
+
+
+@pytest.mark.parametrize(
+    ("learner", "error"),
+    [(MAX, 1 + 0.5 * 6), ({"double": True}, 1 + 0.5 * 2), (MUNCHAUSEN, 1 - 0.9 * 0.03 * LN2 + 3)],
+)
+def test_the_target_takes_the_next_state_s_own_legal_actions(learner, error):
+    config = configure(learner=learner)
+    online, target = Table(config, [0, 0, 99], [99, 5, 1]), Table(config, [0, 0, 0], [99, 2, 6])
+    assert step(config, online, target, next_legal=(False, True, True))[1] == close(error)
 
 
 def test_munchausen_is_finite_where_the_softmax_underflows():

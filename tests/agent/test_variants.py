@@ -32,7 +32,8 @@ def transitions(count=128):
     gamble = 8 * (torch.arange(count) // 4 + torch.rand(count)) / (count // 4)
     reward = torch.where(state == 0, 1, torch.where(action == 0, gamble, 2))
     later, legal = STATES[torch.ones_like(state)], LEGAL.expand(count, 3)
-    return Batch(STATES[state], action, reward, 0.5 * (state == 0), later, legal, reward * 0 + 1, 0)
+    discount, probability = 0.5 * (state == 0), torch.ones(count)
+    return Batch(STATES[state], action, reward, discount, later, legal, legal, probability, 0)
 
 
 def learn(network, settings):

@@ -313,7 +313,7 @@ class Simulation:
         process.updates += updates
         process.history = hash((process.history, updates, inputs))
         assert process.updates <= self.earned(), "updates beyond the replay ratio"
-        return LearnerReport(0.1, 0.1, 0.1)
+        return LearnerReport(0.1, 0.1, 0.1, {})
 
     def do_weights(self, process):
         return process.updates, process.history
