@@ -83,6 +83,7 @@ class Driver:
                 stdout=log,
                 stderr=log,
                 cwd=REPOSITORY,
+                preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # under nohup too
             )
 
     @property

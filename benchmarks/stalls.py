@@ -13,11 +13,13 @@ from pathlib import Path
 import psutil
 
 from benchmarks.local_cluster import Driver, LocalCluster, local_cluster
+from distributed_rl.training.checkpointer import SNAPSHOT_SECONDS
 
 SETTINGS = (
     *("apex", "--games=pong", "--workers.count=1", "--workers.envs=4", "--replay.shards=2"),
     *("--replay.capacity=50000", "--replay.min_steps=400", "--replay.segment_steps=32"),
     *("--learner.batch_size=32", "--cluster.call_timeout_seconds=3600", "--cluster.cpus=1"),
+    "--checkpoint.period_minutes=60",
 )
 SETTLED_SECONDS = 1.5  # without a new row, after which the calls that were under way have landed
 
@@ -27,10 +29,12 @@ def stalls(cluster: LocalCluster, run_dir: Path, seconds: float) -> dict:
     with cluster.train(run_dir, *SETTINGS) as driver:
         driver.until_learning()
         for kind in "shard", "learner":
-            victim, before = cluster.actors(kind)[0], driver.row["global_step"]
+            victim = cluster.actors(kind)[0]
             victim.suspend()
+            before = driver.row["global_step"]
             try:
                 _wait_until_still(driver)
+                time.sleep(SNAPSHOT_SECONDS)  # a last snapshot of the learner takes memory, once
                 first = _memory(cluster)
                 time.sleep(seconds)
                 last = _memory(cluster)

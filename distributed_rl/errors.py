@@ -20,6 +20,14 @@ class DivergedError(RunError):
     """The learner's state is no longer worth saving."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A signal ended a job of several runs. What they had done is saved."""
+
+    def __init__(self, signal: str) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     """The error for a misspelt name, with the nearest real one."""
     by_lowercase = {choice.lower(): choice for choice in choices}

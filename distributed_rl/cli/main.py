@@ -4,12 +4,13 @@ import argparse
 import importlib.metadata
 import logging
 import re
+import signal
 import sys
 from pathlib import Path
 from typing import NoReturn
 
 from distributed_rl.cli import streams
-from distributed_rl.errors import NO_ROOM, InputError, RunError, unknown
+from distributed_rl.errors import NO_ROOM, InputError, RunError, Stopped, unknown
 
 # Each is a module of this package with `configure(parser)` and `run(arguments)`.
 COMMANDS = {
@@ -50,8 +51,8 @@ def main(argv: list[str] | None = None) -> int:
                 raise
             print(f"drl: {error}", file=sys.stderr)
             return 1
-        except KeyboardInterrupt:
-            return 130
+        except KeyboardInterrupt as stop:
+            return 128 + signal.Signals[stop.signal if isinstance(stop, Stopped) else "SIGINT"]
 
 
 def _run(name: str, argv: list[str]) -> int:

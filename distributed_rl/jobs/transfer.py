@@ -16,7 +16,7 @@ from distributed_rl.config import loading
 from distributed_rl.config.evaluation import TransferConfig
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
-from distributed_rl.errors import InputError
+from distributed_rl.errors import InputError, Stopped
 from distributed_rl.evaluation.checkpoints import locate, run_of, select_games
 from distributed_rl.evaluation.run import evaluate
 from distributed_rl.games import is_held_out
@@ -142,7 +142,7 @@ def _train(run: Config, display: Display) -> Path:
         result = train(run, on_row=show)
     if result.stopped_by != "total_steps":
         logger.info("Stopped by %s. The same command resumes.", result.stopped_by)
-        raise KeyboardInterrupt
+        raise Stopped(result.stopped_by)
     if result.steps != run.total_steps:
         raise InputError(f"{result.run_dir} is past this budget, at step {result.steps:,}")
     return result.run_dir

@@ -70,6 +70,8 @@ class RunFolder:
                 raise InputError(f"cannot use {self.path} as a run folder: {reason}") from None
             for parent in self.path, *self.path.glob("[!.]*/"):
                 files.recover(parent)
+            for cut_short in self.path.glob("checkpoints/.step-*.partial"):
+                files.remove(cut_short)
             try:
                 yield
             finally:

@@ -34,6 +34,7 @@ Stamps = dict[str, list[int]]
 """By file: its size and the time of its last change."""
 Listing = dict[str, Stamps]
 """By folder."""
+Held = dict[Path, bytes]
 
 
 class Mirror:
@@ -65,34 +66,39 @@ class Mirror:
 
     def _upload(self) -> None:
         store, index = self._store, self._claim()
-        theirs, ours = index["folders"], _list(self._folder.path)
+        theirs = index["folders"]
+        ours, held = _list_and_hold_newest(self._folder.path, theirs)
         for name in sorted(ours, key=_upload_order):
             if theirs.get(name) == ours[name]:
                 continue
             if not _STEP_FOLDER.fullmatch(name):
-                ours[name] = self._upload_files(name, ours[name], theirs.get(name, {}))
+                ours[name] = self._upload_files(name, ours[name], theirs.get(name, {}), held)
                 # Pieces that are gone here stay listed, until the replay that needs them is not.
                 theirs[name] = theirs.get(name, {}) | ours[name]
             else:
                 if theirs.pop(name, None):
                     store.write_index(index)
                     store.prune(keep=theirs)  # it may have lost a file
-                if self._upload_files(name, ours[name], {}) != ours[name]:
-                    return self._upload()  # a newer checkpoint has displaced it
+                if self._upload_files(name, ours[name], {}, held) != ours[name]:
+                    del ours[name]  # a newer checkpoint has displaced it
+                    continue
                 theirs[name] = ours[name]
             store.write_index(index)
         if theirs != ours:
             store.write_index(index | {"folders": ours})
         store.prune(keep=ours)
+        if not all(path.exists() for path in held if path.parent.parent.name == "checkpoints"):
+            logger.warning("The mirror %s is behind: the link is too slow.", store.url)
 
-    def _upload_files(self, folder: str, ours: Stamps, theirs: Stamps) -> Stamps:
+    def _upload_files(self, folder: str, ours: Stamps, theirs: Stamps, held: Held) -> Stamps:
         """Those of `ours` that the mirror now has: all but any that were deleted meanwhile."""
         write = self._store.write if _STEP_FOLDER.fullmatch(folder) else self._store.replace
         arrived = {}
         for file, stamp in ours.items():
             if theirs.get(file) != stamp:
+                path = self._folder.path / folder / file
                 try:
-                    data = (self._folder.path / folder / file).read_bytes()
+                    data = held.get(path) or path.read_bytes()
                 except FileNotFoundError:
                     continue
                 write(f"{folder}/{file}", data)
@@ -176,6 +182,19 @@ def _list(run: Path) -> Listing:
         if stamps and Path(parent).exists():
             listing[folder] = stamps
     return listing
+
+
+def _list_and_hold_newest(run: Path, theirs: Listing) -> tuple[Listing, Held]:
+    """Also reads the newest checkpoint and record of replay, if the mirror lacks them. On a slow
+    link they are deleted before their turn comes."""
+    while True:
+        ours = _list(run)
+        newest = max(ours, key=_step, default="")
+        wanted = [name for name in ours if name == newest or name.startswith("replay/step-")]
+        missing = [name for name in wanted if ours[name] != theirs.get(name)]
+        paths = [run / name / file for name in missing for file in ours[name]]
+        with contextlib.suppress(FileNotFoundError):
+            return ours, {path: path.read_bytes() for path in paths}
 
 
 def _upload_order(name: str) -> tuple:

@@ -142,6 +142,13 @@ class SavedReplay:
             if path.name not in needed:
                 files.remove(path)
 
+    def make_room(self) -> None:
+        """After a failed write, deletes the pieces that only the last record still has. Otherwise a
+        disk with room for one replay might never take another record."""
+        for piece in self._recorded - set(self._pieces):
+            files.remove(self._folder / "pieces" / piece.file)
+        self._recorded &= set(self._pieces)
+
     def read(self, numbers: Sequence[int]) -> Numbered | None:
         """Those of the segments that are whole, oldest first, with the priorities last recorded."""
         low, high = min(numbers), max(numbers)

@@ -70,6 +70,9 @@ class Storage:
         try:
             if with_replay:
                 self.replay.record(step, priorities)
+        except OSError:
+            self.replay.make_room()
+            raise
         finally:  # the weights may fit on a disk that replay does not
             checkpoint.write(checkpoint.path_for(self._run, step), saved)
         if with_replay:

@@ -8,7 +8,7 @@ from distributed_rl.config.training import Config
 from distributed_rl.errors import DivergedError
 from distributed_rl.runs.checkpoint import Counters
 from distributed_rl.runs.storage import Snapshot
-from distributed_rl.training.events import Event, Progressed, Saved
+from distributed_rl.training.events import Event, Saved
 from distributed_rl.training.fleet import Actor, Reply
 from distributed_rl.training.supervisor import Supervisor
 
@@ -44,12 +44,11 @@ class Checkpointer:
         """Why the last checkpoint could not be written."""
         self.busy = False
         self._checkpoint_at = self._period
-        self._snapshot_at = self._retry_at = self._began = 0.0
+        self._snapshot_at = self._began = 0.0
 
     def wants_checkpoint(self, at_once: bool) -> bool:
-        now = self._supervisor.now
-        is_time = at_once or now >= self._checkpoint_at
-        return is_time and not self.busy and now >= self._retry_at
+        is_time = (at_once and not self.error) or self._supervisor.now >= self._checkpoint_at
+        return is_time and not self.busy
 
     def wants_snapshot(self, updates: int) -> bool:
         is_stale = updates != self.snapshot.updates or not self.snapshot.training_state
@@ -111,20 +110,20 @@ class Checkpointer:
         snapshot, error = reply.result
         if snapshot is None:
             raise DivergedError("the weights are not finite")
-        events: list[Event] = []
         if save.learner and save.learner.state == "ready":  # else a new one has gone another way
-            events += [Progressed()] if snapshot.updates > self.snapshot.updates else []
+            if snapshot.updates > self.snapshot.updates:
+                self._supervisor.learning_progressed()
             self.snapshot = snapshot
         if save.counters is None:
-            return events
+            return []
         if error and error != self.error:
             logger.warning("Cannot save the run: %s. Trying again until it works.", error)
         elif self.error and not error:
             logger.info("The run is saved again, at step %s.", f"{save.counters.steps:,}")
         self.error = error
         if error:
-            self._checkpoint_at = self._retry_at = self._supervisor.now + RETRY_SECONDS
-            return events
-        self.saved = (save.counters.steps, save.counters.updates)
-        self._checkpoint_at = self._began + self._period
-        return [*events, Saved()]
+            self._checkpoint_at = self._supervisor.now + RETRY_SECONDS
+        else:
+            self.saved = (save.counters.steps, save.counters.updates)
+            self._checkpoint_at = self._began + self._period
+        return [Saved()]

@@ -139,8 +139,6 @@ class Coordinator:
                 self._restart_learners(ranks)
             case events.ReplayReady(steps):
                 self._replay_is_ready(steps)
-            case events.Progressed():
-                self._supervisor.learning_progressed()
             case events.Saved():
                 self._outputs.saved()
 

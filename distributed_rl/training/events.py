@@ -71,15 +71,11 @@ class ReplayReady(NamedTuple):
     steps: int
 
 
-class Progressed(NamedTuple):
-    """More updates are safe from the loss of a learner."""
-
-
 class Saved(NamedTuple):
-    pass
+    """A checkpoint was written, or as much of it as the disk would take."""
 
 
 Event = (
     Played | Stored | Drawn | Trained | Cancelled | WeightsLost
-    | LearnersReady | LearnersLost | ReplayReady | Progressed | Saved
+    | LearnersReady | LearnersLost | ReplayReady | Saved
 )  # fmt: skip

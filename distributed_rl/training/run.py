@@ -78,6 +78,8 @@ def train(
         start = resume.start(resolved, spec, folder)
         counters = start.counters
         if counters.is_complete(resolved):
+            if not counters.updates:
+                raise RunError(f"{folder.path} reached total_steps with no update made: raise it")
             logger.info("%s has already reached total_steps=%s.", folder.path, resolved.total_steps)
             stopped_by = _finish_evaluation(start, on_row) or "total_steps"
         else:

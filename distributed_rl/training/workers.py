@@ -87,7 +87,10 @@ class Workers:
 
     def _room(self) -> dict[str | None, float]:
         """The cores that our workers have not taken, with the learners' nodes last."""
-        room: dict[str | None, float] = {n.id: n.cpus for n in reversed(self._supervisor.nodes)}
+        taken = {learner.node for learner in self._supervisor.of_kind("learner")}
+        nodes = self._supervisor.nodes[::-1]  # those with GPUs last
+        nodes.sort(key=lambda node: node.id in taken)
+        room: dict[str | None, float] = {node.id: node.cpus for node in nodes}
         for worker in self._supervisor.of_kind("worker"):
             if worker.node in room:
                 room[worker.node] -= worker.cpus

@@ -1,5 +1,6 @@
 """Short forms of the scripts in benchmarks/, and other faults, on a cluster of three nodes."""
 
+import contextlib
 import signal
 import time
 from types import SimpleNamespace
@@ -36,7 +37,10 @@ def run_dir(tmp_path):
 
 
 def test_the_cluster_listens_on_loopback_alone(cluster):
-    sockets = [s for p in psutil.Process().children(recursive=True) for s in p.net_connections()]
+    sockets = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sockets += process.net_connections()
     hosts = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
     assert hosts == {"127.0.0.1"}
 

@@ -1,5 +1,6 @@
 """The mirror, against a real S3 server on loopback, read back with another client."""
 
+import itertools
 import json
 import os
 import shutil
@@ -103,6 +104,24 @@ def test_a_checkpoint_whose_upload_was_cut_short_does_not_count(tmp_path, url, m
     assert fetch(tmp_path / "c", url) == contents(folder.path)
 
 
+def test_a_slow_link_still_gets_the_checkpoint_that_was_newest(tmp_path, monkeypatch, caplog):
+    folder, url = make_run(tmp_path / "a", 1, 2), str(tmp_path / "mirror")
+    expected, write, steps = contents(folder.path), mirror._Store.write, itertools.count(3)
+
+    def write_slowly(store, name, data):
+        write(store, name, data)
+        if b"folders" not in data:  # each file takes as long as all checkpoints last
+            shutil.rmtree(folder.path / "checkpoints")
+            make_run(folder.path, next(steps))
+
+    mirror.restore(folder, url)
+    monkeypatch.setattr(mirror._Store, "write", write_slowly)
+    mirror.Mirror(folder, url)._next.result()
+    fetched = {name: data for name, data in fetch(tmp_path / "b", url).items() if "/" in name}
+    assert fetched == {name: data for name, data in expected.items() if "step-2" in name}
+    assert "the link is too slow" in caplog.text
+
+
 def test_push_returns_while_the_store_hangs(tmp_path, monkeypatch):
     folder, url = make_run(tmp_path / "a", 1), str(tmp_path / "mirror")
     write, answering = mirror._Store.write, threading.Event()
@@ -175,11 +194,11 @@ def test_replay_is_mirrored_a_piece_at_a_time_and_stays_whole_meanwhile(tmp_path
     add_replay(make_run(folder.path, 2), 2, 1, 2)
     upload_files, sent = mirror.Mirror._upload_files, []
 
-    def fail_at_the_checkpoint(self, name, ours, theirs):
+    def fail_at_the_checkpoint(self, name, ours, theirs, held):
         if name.startswith("checkpoints"):
             raise ConnectionError("the network is down")
         sent.extend(file for file in ours if name == "replay/pieces" and file not in theirs)
-        return upload_files(self, name, ours, theirs)
+        return upload_files(self, name, ours, theirs, held)
 
     with monkeypatch.context() as patch, pytest.raises(RunError):
         patch.setattr(mirror.Mirror, "_upload_files", fail_at_the_checkpoint)

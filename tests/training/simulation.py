@@ -159,6 +159,7 @@ class Simulation:
 
     def log(self, row):
         assert not self.rows or row["global_step"] > self.rows[-1]["global_step"]
+        assert self.driver._shards.ready or self.driver._supervisor._is_stopping
         self.rows.append(row)
 
     def saved(self):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 @contextlib.contextmanager
 def running(run_dir, *settings):
-    driver = Driver(run_dir, "--games=CartPole-v1", *settings)
+    driver = Driver(run_dir, "--games=CartPole-v1", "--total_steps=1e7", *settings)
     try:
         driver.until_learning()
         yield driver
@@ -35,7 +35,7 @@ def saved_steps(run_dir):
 
 def test_a_lost_learner_a_full_disk_and_a_killed_driver_all_leave_replay_whole(tmp_path):
     run_dir = tmp_path / "run"
-    with running(run_dir) as driver:
+    with running(run_dir, "--checkpoint.period_minutes=60") as driver:
         driver.until(lambda: driver.row["updates"] > 50)
         assert not checkpoint.all_in(run_dir)
         assert kill_actor(driver, "learner")["steps_lost"] == 0
@@ -50,8 +50,8 @@ def test_a_lost_learner_a_full_disk_and_a_killed_driver_all_leave_replay_whole(t
         limits = process.rlimit(resource.RLIMIT_FSIZE)
         process.rlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))  # less than the weights
         driver.until(lambda: "Cannot save the run: File too large" in driver.log)
-        driver.until_learning()
         process.rlimit(resource.RLIMIT_FSIZE, limits)
+        driver.until_learning()
         driver.until(lambda: "saved again" in driver.log)
     killed_at, in_replay = saved_steps(run_dir)
     assert in_replay == killed_at > stopped_at

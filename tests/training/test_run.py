@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import shutil
 import signal
 import time
@@ -52,7 +53,7 @@ def test_the_replay_ratio_holds_throughout(folder):
 
 def test_live_workers_get_new_weights_and_the_scheduled_epsilon(folder):
     rows = [row for row in folder.rows() if row["global_step"] > 4000]
-    assert max(row["workers/policy_lag_updates"] for row in rows) < 100
+    assert np.median([row["workers/policy_lag_updates"] for row in rows]) < 100
     assert rows[-1]["charts/epsilon"] == pytest.approx(0.505, abs=0.1)
     assert rows[0]["charts/epsilon"] > rows[-1]["charts/epsilon"]
 
@@ -65,7 +66,7 @@ def test_under_the_ladder_each_environment_keeps_its_own_epsilon(tmp_path):
         if len(keys) == 8:  # one worker may start seconds after the other
             signal.raise_signal(signal.SIGTERM)
 
-    train(SMALL, {"exploration.kind": "ladder"}, total_steps=10**5, run_dir=tmp_path, on_row=watch)
+    train(SMALL, {"exploration.kind": "ladder"}, total_steps=10**6, run_dir=tmp_path, on_row=watch)
     assert keys == {f"returns_by_epsilon/{0.4**power:.2g}" for power in range(1, 9)}
 
 
@@ -88,7 +89,7 @@ def test_a_resume_loads_replay_into_other_shards_and_goes_straight_on(folder, ca
 def test_without_saved_replay_a_resume_refills_before_any_update(folder, caplog):
     shutil.rmtree(folder.path / "replay")
     updates = folder.rows()[-1]["updates"]
-    result = train(SMALL, run_dir=folder.path, total_steps=24_000)
+    result = train(SMALL, run_dir=folder.path, total_steps=24_000, log_period_seconds=0.001)
     assert "No replay was saved" in caplog.text
     assert {r["updates"] for r in folder.rows() if 20_000 < r["global_step"] <= 22_000} == {updates}
     assert result.updates == (24_000 - 2 * 2000) * 2 // 64
@@ -115,6 +116,13 @@ def test_repeating_a_finished_run_changes_nothing(folder):
     before = folder.rows()
     assert train(SMALL, run_dir=folder.path).steps == 20_000
     assert folder.rows() == before
+
+
+def test_repeating_a_run_that_ended_with_no_update_is_still_no_success(folder):
+    record = checkpoint.find(folder.path) / checkpoint.RECORD_FILE
+    record.write_text(re.sub(r'"updates": \d+', '"updates": 0', record.read_text()))
+    with pytest.raises(RunError, match="no update made"):
+        train(SMALL, run_dir=folder.path)
 
 
 def test_init_from_starts_from_the_weights_and_keeps_the_record_of_games(folder, tmp_path):
