@@ -34,6 +34,14 @@ def blamed_on(what: str) -> Iterator[None]:
         raise InputError(f"{what}: {one_line(error)}") from error
 
 
+class Stopped(KeyboardInterrupt):
+    """A signal ended a job of several runs. What they had done is saved."""
+
+    def __init__(self, signal: str) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     """The error for a misspelt name, with the nearest real one."""
     by_lowercase = {choice.lower(): choice for choice in choices}
