@@ -13,6 +13,10 @@ class InputError(ValueError):
     """A mistake in what the user gave us: one line, no traceback, exit status 2."""
 
 
+class BadDataError(InputError):
+    """An environment gave what nothing can be learned from. Making it anew would not help."""
+
+
 class RunError(RuntimeError):
     """A run that started and could not go on: exit status 1."""
 

@@ -1,14 +1,21 @@
 """Names of games: Atari ROMs in every spelling, their modes and difficulties, and named sets."""
 
+import contextlib
+import copy
 import csv
 import functools
+import importlib
 import itertools
+import pkgutil
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distributed_rl.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from gymnasium.envs.registration import EnvSpec
 
 # ale-py lists these ROMs, but they need two players, and loading one can end the process.
 UNPLAYABLE = ("combat", "joust", "maze_craze", "warlords")
@@ -49,12 +56,26 @@ def canonical(name: str) -> str:
 
     A mode or difficulty that is the game's default is dropped: `freeway:mode=0` is `freeway`.
     """
+    if name.startswith("__main__:") and is_registered(name.removeprefix("__main__:")):
+        return name.removeprefix("__main__:")
     if _OPTION.search(name):
         rom, options = split(name)
         return _join(rom, {k: v for k, v in options.items() if v != _choices(rom)[k][0]})
     stem = re.sub(r"^(ale_py:)?(ALE/)?|(NoFrameskip|Deterministic)?-v[045]$", "", name)
     found = _roms().get(re.sub(r"[_ -]", "", stem).lower())
     return found if found and not _is_registered_elsewhere(name) else name
+
+
+def names_of(given: Any) -> Any:
+    """`name_of` one game or of each in a list, as a list."""
+    if not (callable(given) or isinstance(given, list | tuple)):
+        return given
+    listed = [given] if callable(given) else given
+    names = list(map(name_of, listed))
+    made = {each: name for each, name in zip(listed, names, strict=True) if callable(each)}
+    if len(set(made.values())) < len(made):
+        raise InputError("two of the games have one name: define each as a function of its own")
+    return names
 
 
 def _is_registered_elsewhere(name: str) -> bool:
@@ -138,22 +159,69 @@ def _choices(rom: str) -> dict[str, list[int]]:
     return {"mode": list(dict.fromkeys(modes)), "difficulty": list(dict.fromkeys(difficulties))}
 
 
-def check(game: str) -> None:
-    """Refuses a canonical name that is neither a playable ROM nor a Gymnasium id."""
-    import importlib
+def name_of(game: Any) -> Any:
+    """A name for an environment's class or factory. Anything else stays as it is.
 
+    One that other processes could not import is registered, and is sent to them by value.
+    """
+    if not callable(game):
+        return game
     import gymnasium
 
+    inner = game.func if isinstance(game, functools.partial) else game
+    name = f"{inner.__module__}:{getattr(inner, '__qualname__', '')}"
+    with contextlib.suppress(ValueError, AttributeError, ImportError):
+        if inner.__module__ != "__main__" and pkgutil.resolve_name(name) is game:
+            return name
+    name = re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))
+    gymnasium.registry[name] = gymnasium.envs.registration.EnvSpec(name, game)
+    return name
+
+
+def check(game: str) -> None:
+    """Refuses a canonical name that is neither a playable ROM nor a Gymnasium environment."""
     if game in UNPLAYABLE:
         raise InputError(f"{game!r} needs two players, and ale-py cannot play it")
-    if is_atari(game):
-        return
-    module, _, env_id = game.rpartition(":")
+    if not is_atari(game):
+        registration(game)
+
+
+def registration(game: str) -> "EnvSpec":
+    """Of a Gymnasium id, of module:Id, or of a class or a factory named as module:name."""
+    import gymnasium
+
+    module, _, name = game.rpartition(":")
+    if module == "__main__":
+        raise InputError(
+            f"{game}: no other process can import __main__. Move the environment to a module, "
+            "and name that; or from Python, give its class"
+        )
     if module:
         try:
             importlib.import_module(module)
         except Exception as error:
             raise InputError(f"cannot import {module!r} for {game!r}: {error!r}") from error
-    if env_id not in gymnasium.registry:
+        with contextlib.suppress(ValueError, AttributeError):
+            if callable(factory := pkgutil.resolve_name(game)):
+                return gymnasium.envs.registration.EnvSpec(name, factory)
+    if name not in gymnasium.registry:
         others = filter(_is_registered_elsewhere, gymnasium.registry)
-        raise unknown("game", env_id, [*playable(), *SETS, *others])
+        raise unknown("game", name, [*playable(), *SETS, *others])
+    return gymnasium.registry[name]
+
+
+def registrations(names: Iterable[str]) -> dict[str, "EnvSpec"]:
+    """Registry entries for other processes, which never ran the script that registered them."""
+    import gymnasium
+
+    found = {game: copy.copy(gymnasium.registry[game]) for game in names if is_registered(game)}
+    for entry in found.values():
+        if str(entry.entry_point).startswith("__main__:"):  # their __main__ is another
+            entry.entry_point = pkgutil.resolve_name(str(entry.entry_point))
+    return found
+
+
+def is_registered(name: str) -> bool:
+    import gymnasium
+
+    return name in gymnasium.registry

@@ -75,6 +75,30 @@ class Lever(gymnasium.Env):
         return 0, float(action == self.paying), False, False, {}
 
 
+class Shelf(gymnasium.Env):
+    """Its observation has parts, one of them a mask. An illegal action costs 100."""
+
+    observation_space = spaces.Dict(
+        action_mask=spaces.MultiBinary(3),
+        board=spaces.Box(0, 9, (3, 3, 2), np.uint8),
+        turn=spaces.Discrete(3),
+    )
+    action_space = spaces.Discrete(3)
+
+    @staticmethod
+    def showing(turn):
+        board = (np.arange(18, dtype=np.uint8).reshape(3, 3, 2) + turn) % 10
+        return {"action_mask": (np.arange(3) != turn).astype(np.int8), "board": board, "turn": turn}
+
+    def reset(self, *, seed=None, options=None):
+        self.turn = 0
+        return self.showing(0), {}
+
+    def step(self, action):
+        reward, self.turn = -100.0 * (action == self.turn), (self.turn + 1) % 3
+        return self.showing(self.turn), reward, False, False, {}
+
+
 class Buggy(Ring):
     steps = 0
 
@@ -91,20 +115,21 @@ class AlwaysFails(Ring):
 
 
 class Explosive(Ring):
-    """Its rewards turn to NaN after a while."""
+    """After a while, its rewards are too large to square."""
 
     steps = 0
 
     def step(self, action):
         self.steps += 1
         state, reward, *rest = super().step(action)
-        return state, np.nan if self.steps > 1500 else reward, *rest
+        return state, 1e30 if self.steps > 1500 else reward, *rest
 
 
 gymnasium.register("Ring-v0", Ring, max_episode_steps=3)
 gymnasium.register("Direction-v0", Direction)
 gymnasium.register("Left-v0", Lever, max_episode_steps=20, kwargs={"paying": 0})
 gymnasium.register("Right-v0", Lever, max_episode_steps=20, kwargs={"paying": 1})
+gymnasium.register("Shelf-v0", Shelf, max_episode_steps=5)
 gymnasium.register("Buggy-v0", Buggy)
 gymnasium.register("AlwaysFails-v0", AlwaysFails)
 gymnasium.register("Explosive-v0", Explosive, max_episode_steps=3)

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from distributed_rl.agent.impala import Impala
 from distributed_rl.agent.layers import NoisyLinear, QuantileEmbedding
 from distributed_rl.agent.linear import Linear
+from distributed_rl.agent.parts import Parts
 from distributed_rl.agent.patches import Maps
 from distributed_rl.agent.rescaling import squash, unsquash
 from distributed_rl.agent.trunks import Cnn, Mlp
-from distributed_rl.agent.user_trunk import UserTrunk
+from distributed_rl.agent.user_trunk import UserTrunk, inputs_of
 from distributed_rl.config.agent import NetworkConfig
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
@@ -29,14 +30,14 @@ MIN_BATCH_FOR_PATCHES = 4  # below it, finding them takes longer than they save
 
 
 def compute_dtype(config: Config, spec: Spec, device: torch.device) -> torch.dtype:
-    """The arithmetic of the large layers. A user's own network for vectors keeps float32."""
+    """The arithmetic of the large layers. A user's own trunk gets it on plain images only."""
     if config.learner.precision != "auto":
         return getattr(torch, config.learner.precision)
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = torch.cpu._is_avx512_bf16_supported()
-    is_safe = spec.pixels or not config.network.own_trunk
+    is_safe = len(spec.frame_shape) == 3 or not config.network.own_trunk
     return torch.bfloat16 if native and is_safe else torch.float32
 
 
@@ -59,7 +60,7 @@ class QNetwork(nn.Module):
 
     def __init__(self, config: Config, spec: Spec, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.dtype, self._spec = dtype, spec
         self.settings = settings = config.network
         width = settings.hidden_units(spec.pixels)
         linear: Callable[[int, int], nn.Linear] = Linear
@@ -74,6 +75,10 @@ class QNetwork(nn.Module):
         self._columns = spec.actions + settings.dueling
         self.head = linear(width, outputs * (self._columns - settings.two_streams))
         self.value = linear(width, outputs) if settings.two_streams else None
+
+    def inputs(self, observation: Tensor) -> Tensor | dict[str, Tensor]:
+        """The observations as a user's own trunk gets them, for a user's own objective."""
+        return inputs_of(observation, self._spec)
 
     def prepare(self, observation: Tensor) -> Maps:
         """The observations as their distinct patches, where that is faster; otherwise unchanged.
@@ -171,9 +176,13 @@ class QNetwork(nn.Module):
         return torch.cat([value, self.head(for_advantage).view(*value.shape[:2], -1)], 2)
 
 
-def _trunk(settings: NetworkConfig, spec: Spec, width: int) -> Cnn | Impala | Mlp | UserTrunk:
+def _trunk(
+    settings: NetworkConfig, spec: Spec, width: int
+) -> Cnn | Impala | Mlp | Parts | UserTrunk:
     if settings.own_trunk:
         return UserTrunk(settings.trunk, spec)
+    if spec.parts:
+        return Parts(spec, width, lambda image: _trunk(settings, image, width))
     if not spec.pixels:
         return Mlp(spec, width)
     return Impala(settings, spec) if settings.trunk == "impala" else Cnn(spec, settings.motion_gain)

@@ -1,6 +1,7 @@
 """The worker: many environments, batched ε-greedy inference, and segments out."""
 
 import itertools
+import math
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from distributed_rl.config.training import Config
 from distributed_rl.envs.batch import Tick
 from distributed_rl.envs.spec import Spec, open_batch
 from distributed_rl.replay.packing import pack
-from distributed_rl.replay.segments import Segments, SegmentWriter
+from distributed_rl.replay.segments import ACTION_MASK, Segments, SegmentWriter
 
 
 class Episode(NamedTuple):
@@ -24,6 +25,8 @@ class Episode(NamedTuple):
     """Raw, over all lives."""
     steps: int
     epsilon: float
+    info: dict[str, float] | None = None
+    """The numbers in the `info` of its last step."""
 
 
 class WorkerReport(NamedTuple):
@@ -33,20 +36,36 @@ class WorkerReport(NamedTuple):
     mean_epsilon: float
     weights_version: int
     inference_seconds: float
+    errors: Sequence[str] = ()
+    """One for each time that an environment failed, and was made anew."""
+
+
+class Unfinished(NamedTuple):
+    """In place of a report, from a worker whose segments are not yet full."""
+
+    steps: int
+    """Played towards them, resets included."""
 
 
 class _Group:
     """Environments that share one call of the network."""
 
     def __init__(
-        self, config: Config, spec: Spec, games: Sequence[str], seeds: np.ndarray, threads: int
+        self,
+        config: Config,
+        spec: Spec,
+        games: Sequence[str],
+        seeds: np.ndarray,
+        threads: int,
+        overlap: bool,
     ) -> None:
         self._games, self._protocol = games, config.env
         self._clip = spec.atari if config.env.clip_rewards is None else config.env.clip_rewards
         self._batches = []
         for game, same in itertools.groupby(range(len(games)), games.__getitem__):
             rows = list(same)
-            self._batches.append((rows, open_batch(game, config.env, spec, seeds[rows], threads)))
+            batch = open_batch(game, config.env, spec, seeds[rows], threads, overlap)
+            self._batches.append((rows, batch))
         self.legal = np.array([batch.legal for rows, batch in self._batches for _ in rows])
         self.writer = SegmentWriter(
             spec, self.legal, config.segment_steps, config.learner.n_step, config.learner.gamma
@@ -55,17 +74,23 @@ class _Group:
         self._action = np.zeros(len(games), np.int32)
         self._steps = np.full(len(games), -1)  # an episode's first frame is no step
 
-    def observe(self, epsilon: np.ndarray, episodes: list[Episode]) -> np.ndarray:
-        """Waits for the environments and returns their observations. Adds to `episodes`."""
-        ticks = [batch.recv() for _, batch in self._batches]
-        tick = Tick(*map(np.concatenate, zip(*ticks, strict=True))) if ticks[1:] else ticks[0]
+    def observe(
+        self, epsilon: np.ndarray, episodes: list[Episode], errors: list[str]
+    ) -> np.ndarray:
+        """Waits for the environments and returns their observations. Adds to the two lists."""
+        tick = Tick.join([batch.recv() for _, batch in self._batches])
+        if tick.error is not None and len(failed := tick.error.nonzero()[0]):
+            errors += [f"{self._games[env]} raised {tick.error[env]}" for env in failed.tolist()]
+            self.writer.abandon(failed[self._steps[failed] >= 0])
+            self._score[failed], self._steps[failed] = 0, -1
         last = tick.terminated | tick.truncated
         self._score += tick.reward
         self._steps += 1
         first = self._steps == 0
         for env in last.nonzero()[0]:
             score, steps = float(self._score[env]), int(self._steps[env])
-            episodes.append(Episode(self._games[env], score, steps, float(epsilon[env])))
+            info = None if tick.info is None else tick.info[env]
+            episodes.append(Episode(self._games[env], score, steps, float(epsilon[env]), info))
             self._score[env], self._steps[env] = 0, -1
         reward = np.sign(tick.reward) if self._clip else tick.reward
         terminal = tick.terminated | (tick.life_lost & self._protocol.terminal_on_life_loss)
@@ -77,6 +102,8 @@ class _Group:
             "truncated": tick.truncated,
             "life_lost": tick.life_lost,
         }
+        if tick.legal is not None:
+            self.legal = facts[ACTION_MASK] = tick.legal
         return self.writer.observe(tick.frame, reward, terminal, last, **facts)
 
     def act(self, action: np.ndarray, q: np.ndarray) -> None:
@@ -96,8 +123,10 @@ class Worker:
         device: torch.device,
         threads: int = 1,
         packed: bool = False,
+        overlap: bool = False,
     ) -> None:
-        """One environment for each entry of `games`. With `packed`, pictures leave compressed."""
+        """One environment for each entry of `games`. With `packed`, pictures leave compressed.
+        With `overlap`, Gymnasium environments step side by side."""
         self._spec, self._packed = spec, packed
         self._first_priority = config.replay.first_priority
         self._rng = np.random.default_rng(seed)
@@ -105,43 +134,56 @@ class Worker:
         self._infer = Inference(config, spec, device, dtype, exploring=True)
         self._version = -1
         self._left_over: Segments | None = None
+        self._episodes: list[Episode] = []
+        self._errors: list[str] = []
+        self._inference_seconds = 0.0
         seeds = self._rng.choice(2**31 - 1, len(games), replace=False)
         # With two groups, one steps while the other's actions are chosen. On a single core there
         # is nothing to overlap, and one larger batch is faster.
-        overlap = spec.atari and len(games) > 1 and (threads > 1 or device.type == "cuda")
-        pool = threads if overlap else 0
+        in_two = spec.atari and len(games) > 1 and (threads > 1 or device.type == "cuda")
+        pool = threads if in_two else 0
         self._groups = [
-            (rows, _Group(config, spec, [games[row] for row in rows], seeds[rows], pool))
-            for rows in np.array_split(np.arange(len(games)), 2 if overlap else 1)
+            (rows, _Group(config, spec, [games[row] for row in rows], seeds[rows], pool, overlap))
+            for rows in np.array_split(np.arange(len(games)), 2 if in_two else 1)
         ]
 
     def collect(
         self, epsilon: np.ndarray, max_steps: int, version: int, weights: Weights | None
     ) -> tuple[WorkerReport, Segments]:
         """Plays one segment in each environment, with its own ε, after loading any new weights."""
-        if weights is not None:
-            self._infer.load(weights)
-            self._version = version
-        episodes: list[Episode] = []
-        inference_seconds = 0.0
-        while self._left_over is None and not self._groups[0][1].writer.full:
-            for rows, group in self._groups:
-                observation = group.observe(epsilon[rows], episodes)
-                started = time.perf_counter()
-                q = self._infer(observation, group.legal)
-                inference_seconds += time.perf_counter() - started
-                group.act(epsilon_greedy(q, group.legal, epsilon[rows], self._rng), q)
+        self.load(version, weights)
+        self.play(epsilon)
         segments = self._cut(max_steps)
-        mean_epsilon = float(epsilon.mean())
         report = WorkerReport(
             segments.steps,
             len(segments.priority),
-            episodes,
-            mean_epsilon,
+            self._episodes,
+            float(epsilon.mean()),
             self._version,
-            inference_seconds,
+            self._inference_seconds,
+            self._errors,
         )
+        self._episodes, self._errors, self._inference_seconds = [], [], 0.0
         return report, segments
+
+    def load(self, version: int, weights: Weights | None) -> None:
+        if weights is not None:
+            self._infer.load(weights)
+            self._version = version
+
+    def play(self, epsilon: np.ndarray, seconds: float = math.inf) -> Unfinished | None:
+        """Until there are segments to collect, or else until a tick ends after `seconds`."""
+        deadline, writer = time.perf_counter() + seconds, self._groups[0][1].writer
+        while self._left_over is None and not writer.full:
+            for rows, group in self._groups:
+                observation = group.observe(epsilon[rows], self._episodes, self._errors)
+                started = time.perf_counter()
+                q = self._infer(observation, group.legal)
+                self._inference_seconds += time.perf_counter() - started
+                group.act(epsilon_greedy(q, group.legal, epsilon[rows], self._rng), q)
+            if time.perf_counter() > deadline and not writer.full:
+                return Unfinished(writer.waiting_ticks * len(epsilon))
+        return None
 
     def _cut(self, max_steps: int) -> Segments:
         """Steps beyond `max_steps` are left over for the next call, which then plays none."""

@@ -40,13 +40,22 @@ def open_env(config: BaselineConfig) -> gymnasium.Env:
         name = f"ALE/{rom.title().replace('_', '')}-v5"
         from distributed_rl.envs import atari  # noqa: F401  (registers the games, and quiets them)
     try:
-        return gym.make(name, default_steps, max_episode_steps=config.max_episode_steps, **options)
-    except InputError:
-        raise
+        env = gymnasium.make(
+            games.registration(name),
+            max_episode_steps=config.max_episode_steps,
+            disable_env_checker=True,
+            **options,
+        )
+    except (gymnasium.error.Error, ImportError) as error:
+        raise InputError(f"cannot make {name}: {error}") from error
     except Exception as error:
         if not config.env_options:
             raise
         raise InputError(f"{config.env} refused {config.env_kwargs}: {error!r:.200}") from error
+    if not isinstance(space := env.action_space, gymnasium.spaces.Discrete):
+        kind = "continuous" if isinstance(space, gymnasium.spaces.Box) else "not one of a set"
+        raise InputError(f"{name} needs discrete actions, but its are {kind}: {space}")
+    return gym.limited(env, default_steps)
 
 
 def wrappers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:

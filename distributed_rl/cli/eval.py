@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     shown = [
         tables.by_step(k, each["history"]) for k, each in summaries.items() if "history" in each
     ]
-    shown += [tables.overview(summaries), *tables.by_game(summaries), *tables.aggregates(summaries)]
+    shown += [tables.overview(summaries), *tables.by_game(summaries), *tables.info(summaries)]
+    shown += tables.aggregates(summaries)
     for table in *shown, *tables.improvement(comparison["improvement"]):
         table.show()
     print(*tables.notes(summaries), sep="\n")

@@ -73,6 +73,7 @@ def _run(name: str, argv: list[str]) -> int:
     command = importlib.import_module(f"{__package__}.{name}")
     parser = _Parser(prog=f"drl {name}", description=COMMANDS[name], allow_abbrev=False)
     command.configure(parser)
+    importlib.import_module(f"{__package__}.flags").add_kwargs(parser, argv)
     arguments, extra = parser.parse_known_intermixed_args(argv)
     if extra:
         flags = re.findall(r"--([\w.]+)", parser.format_help())

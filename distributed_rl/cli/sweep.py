@@ -26,7 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from distributed_rl.jobs.sweep import sweep
 
-    settings = given_settings(arguments, SweepConfig) | given_settings(arguments, Config)
+    settings = given_settings(arguments, SweepConfig)
+    settings |= given_settings(arguments, Config, as_axes=True)
     result = sweep(*arguments.sources, dry_run=arguments.dry_run, **settings)
     if arguments.json:
         trials = [

@@ -28,7 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from distributed_rl.runs.settings import resolve
 
-    config = resolve([*arguments.sources, given_settings(arguments, Config)])
+    sources = [*arguments.sources, given_settings(arguments, Config)]
+    config = resolve(sources)
     for game in config.games + config.held_out:
         games.check(game)
     if arguments.print_config:
@@ -39,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     from distributed_rl.training.run import train
 
     with progress(config) as show:
-        result = train(config, on_row=show)
+        result = train(*sources, on_row=show)
     if arguments.json:
         print(json.dumps(dataclasses.asdict(result), default=str))
     else:

@@ -1,12 +1,13 @@
 """Settings of `drl eval`, `drl transfer`, `drl watch`, and evaluation during training."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from distributed_rl.config.env import EnvConfig
-from distributed_rl.config.fields import CommaList, Count, Fraction, Positive, Section, Whole
-from distributed_rl.config.loading import load
+from distributed_rl import games
+from distributed_rl.config.env import EnvConfig, Kwargs, Wrappers
+from distributed_rl.config.fields import Count, Fraction, GameNames, Positive, Section, Whole
+from distributed_rl.config.loading import build, flatten
 
 EPSILON = 0.001  # Dopamine's, which the published sticky-action scores use
 BATCH_SIZE = 32
@@ -25,11 +26,20 @@ class ProtocolChanges(Section):
     """Frames after which an episode is cut off. Unset: as in training."""
     full_action_space: bool | None = None
     """Allow all 18 joystick moves. Unset: as in training."""
+    kwargs: Kwargs = Field({})
+    """Changes to the arguments of gymnasium.make, as --env.kwargs.NAME=value: a held-out game."""
+    wrappers: Wrappers | None = None
+    """Wrappers in place of those of training: a held-out game. [] for none."""
 
     def applied_to(self, trained: EnvConfig) -> EnvConfig:
         """Scores are raw and cover all lives, however the agent was trained."""
         scoring = {"terminal_on_life_loss": False, "clip_rewards": False}
-        return load(EnvConfig, [trained, self.model_dump(exclude_none=True), scoring])
+        # Under their whole names, so that each argument stacks as it does in training.
+        sources = [trained.model_dump(), self.model_dump(), scoring]
+        values: dict[str, Any] = {}
+        for source in sources:
+            values |= flatten({k: v for k, v in source.items() if v is not None}, "env.")
+        return build(EnvConfig, {key.removeprefix("env."): v for key, v in values.items()})
 
 
 class WandbChanges(Section):
@@ -47,7 +57,7 @@ class PlayConfig(Section):
 
 
 class EvalConfig(PlayConfig):
-    games: Annotated[list[str], CommaList] = Field(["seen"], min_length=1)
+    games: GameNames = Field(["seen"], min_length=1)
     """A comma list of games, modes (freeway:mode=1), seen, held_out, atari5, atari57 or all."""
     episodes: Count = Field(30, le=MAX_EPISODES)
     """Episodes of each game, for each checkpoint."""
@@ -62,7 +72,7 @@ class EvalConfig(PlayConfig):
 
 
 class TransferConfig(PlayConfig):
-    games: Annotated[list[str], CommaList] = Field(["held_out"], min_length=1)
+    games: GameNames = Field(["held_out"], min_length=1)
     """Games or modes that the checkpoint has never seen, as for `drl eval`."""
     total_steps: Count | None = None
     """The budget of each run, fine-tuned or from scratch. Unset: a preset's, or 100,000."""
@@ -77,7 +87,7 @@ class TransferConfig(PlayConfig):
 
 
 class WatchConfig(PlayConfig):
-    game: str | None = None
+    game: Annotated[str | None, BeforeValidator(games.name_of)] = None
     """The game to play. Unset: the first that the checkpoint was trained on."""
     video: str | None = None
     """The .mp4 or .gif file to write. Unset: an MP4 in the run's videos/ folder."""

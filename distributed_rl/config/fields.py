@@ -50,7 +50,8 @@ Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Games = Annotated[list[str], CommaList, AfterValidator(_canonical_games)]
+GameNames = Annotated[list[str], CommaList, BeforeValidator(games.names_of)]
+Games = Annotated[GameNames, AfterValidator(_canonical_games)]
 
 
 class Role(enum.Enum):

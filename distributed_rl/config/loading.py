@@ -4,20 +4,25 @@ Everything is first flattened to dotted keys, so that stacking is a dictionary u
 """
 
 import functools
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import pydantic
 import yaml
 from pydantic.fields import FieldInfo
 
 from distributed_rl.config import migration
+from distributed_rl.config import values as untyped
 from distributed_rl.config.fields import Role, Section
 from distributed_rl.errors import InputError, unknown
 
 MAX_FILE_BYTES = 1_000_000
+KWARGS = "env.kwargs"
+"""Any name may follow it, as in `env.kwargs.size`, and each stacks like a setting of its own."""
+WRAPPERS = "env.wrappers"
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the presets inside the package; a checkout has them beside it.
@@ -43,12 +48,29 @@ def stack(
             values |= flatten(source.model_dump())
         elif isinstance(source, Mapping):
             values |= flatten(source)
-        else:
-            values |= read_file(model, find(source, presets))
+        elif found := read_file(model, find(source, presets)):
+            values |= found
+        elif not is_preset(source, presets):
+            raise InputError(f"{source} holds no settings")
     known = fields(model)
-    for key in values.keys() - known.keys():
-        raise unknown("setting", key, known)
+    for key in values:
+        if not is_known(key, known):
+            raise unknown("setting", key, known)
     return values
+
+
+def is_known(key: str, known: Container[str]) -> bool:
+    return key in known or (key.startswith(f"{KWARGS}.") and KWARGS in known)
+
+
+def is_untyped(key: str) -> bool:
+    """Whether its value is any JSON, as `config/values.py` reads it."""
+    return key in (KWARGS, WRAPPERS) or key.startswith(f"{KWARGS}.")
+
+
+def is_preset(source: Source, presets: Path = PRESETS) -> bool:
+    is_file = isinstance(source, str | os.PathLike)
+    return is_file and find(cast(str, source), presets).resolve().parent == presets.resolve()
 
 
 def build(model: type[Model], values: Mapping[str, Any]) -> Model:
@@ -57,7 +79,9 @@ def build(model: type[Model], values: Mapping[str, Any]) -> Model:
         *sections, name = key.split(".")
         level = nested
         for section in sections:
-            level = level.setdefault(section, {})
+            inner = level.get(section)
+            level[section] = dict(inner) if isinstance(inner, dict) else {}
+            level = level[section]
         level[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
     try:
         return model.model_validate(nested)
@@ -71,15 +95,19 @@ def build(model: type[Model], values: Mapping[str, Any]) -> Model:
 
 
 def to_yaml(settings: Section) -> str:
-    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    stored = settings.model_dump(mode="json")
+    return yaml.dump(stored, Dumper=untyped.Dumper, sort_keys=False, allow_unicode=True)
 
 
 def to_flags(values: Mapping[str, Any]) -> list[str]:
     """Dotted keys and their values as arguments for another `drl` process."""
-    return [
-        f"--{key}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
-        for key, value in values.items()
-    ]
+    return [f"--{key}={_as_flag(key, value)}" for key, value in values.items()]
+
+
+def _as_flag(key: str, value: Any) -> str:
+    if is_untyped(key):
+        return json.dumps(value, ensure_ascii=False)
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def fields(model: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
@@ -104,11 +132,18 @@ def tagged(model: type[Section], *roles: Role) -> frozenset[str]:
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in nested.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{name}.")
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and not _is_one_value(key, value):
+            flat |= flatten(value, f"{key}.")
         else:
-            flat[f"{prefix}{name}"] = value
+            flat[key] = value
     return flat
+
+
+def _is_one_value(key: str, mapping: Mapping[Any, Any]) -> bool:
+    """Whether it is a wrapper, or an argument that dotted keys could not put together again."""
+    has_plain_names = mapping and all(isinstance(n, str) and "." not in n for n in mapping)
+    return key == WRAPPERS or (key.startswith(f"{KWARGS}.") and not has_plain_names)
 
 
 def find(source: str | os.PathLike[str], presets: Path = PRESETS) -> Path:
@@ -171,7 +206,10 @@ def read_file(model: type[Section], path: Path, is_stored: bool = False) -> dict
         if key in seen:
             raise InputError(f"{place}: {key} is set twice")
         seen.add(key)
-        if key in known:
+        if is_untyped(key) and is_known(key, known):
+            value = untyped.from_node(f"{place}: {key}", node)
+            values.update(flatten({key: {} if key == KWARGS and value is None else value}))
+        elif key in known:
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             if not all(isinstance(item, yaml.ScalarNode) for item in items):
                 raise InputError(f"{place}: {key} takes a value, not further settings")

@@ -17,13 +17,15 @@ Values = dict[str, Any]
 """Settings by dotted key. One that is absent takes its default."""
 
 
-def _unset_old_checkpoint_period(values: Values) -> None:
-    """Version 1 stored its default like a choice, which would keep a run from the shorter one."""
-    if values.get("checkpoint.period_minutes") == 5.0:
-        del values["checkpoint.period_minutes"]
+def _unset_old_defaults(values: Values) -> None:
+    """Version 1 stored defaults like choices. These would keep a run from the shorter period, and
+    stack its vectors."""
+    for key, default in ("checkpoint.period_minutes", 5.0), ("env.frame_stack", 4):
+        if values.get(key) == default:
+            del values[key]
 
 
-STEPS: dict[int, Callable[[Values], None]] = {1: _unset_old_checkpoint_period}
+STEPS: dict[int, Callable[[Values], None]] = {1: _unset_old_defaults}
 """By the version that each starts from."""
 
 

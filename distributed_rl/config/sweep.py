@@ -41,7 +41,7 @@ def grid(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list
     given = loading.stack(Config, [settings])
     axes = {key: _choices(key, value) for key, value in given.items()}
     axes = dict(sorted(axes.items(), key=lambda axis: (axis[0] != "seed", axis[0])))
-    presets = [source.split(",") if isinstance(source, str) else [source] for source in sources]
+    presets = list(map(alternatives, sources))
     if (count := math.prod(map(len, [*presets, *axes.values()]))) > MAX_TRIALS:
         raise InputError(f"the grid has {count:,} runs, and the limit is {MAX_TRIALS:,}")
 
@@ -55,11 +55,14 @@ def grid(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list
     varied = [key for key in axes if len(axes[key]) > 1 and key not in ("games", "seed")]
     points = {}
     for chosen, (labels, stacked) in itertools.product(itertools.product(*axes.values()), stacks):
-        values = stacked | dict(zip(axes, chosen, strict=True))
+        own = dict(zip(axes, chosen, strict=True))
+        values = stacked | loading.flatten(own)
         config = loading.build(Config, values)
-        parsed = loading.flatten(config.model_dump())
+        parsed = own | loading.flatten(config.model_dump())
+        if loading.WRAPPERS in values:
+            values[loading.WRAPPERS] = config.env.wrappers  # classes by their names
         played = "+".join(config.games) if len(config.games) <= 3 else f"{len(config.games)}-games"
-        parts = [*labels, played, *(f"{key}={parsed[key]}" for key in varied)]
+        parts = [*labels, played, *(f"{key}={_label(parsed[key])}" for key in varied)]
         name = re.sub(r"[^\w.,=+-]", "_", ",".join([*parts, f"seed={config.seed}"]))
         if name in points:
             raise InputError(f"two runs of the grid would both be named {name}")
@@ -69,10 +72,22 @@ def grid(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list
     return list(points.values())
 
 
+def alternatives(source: loading.Source) -> Sequence[loading.Source]:
+    return source.split(",") if isinstance(source, str) else [source]
+
+
+def _label(value: Any) -> str:
+    """A list or a mapping as its words, without the modules of wrappers."""
+    if not isinstance(value, list | dict):
+        return str(value)
+    text = re.sub(r"(?<=')[\w.]+:(?=\w)", "", str(value))
+    return "+".join(re.findall(r"[\w.-]+", text)) or "none"
+
+
 def _choices(key: str, value: Any) -> list[Any]:
     if key.partition(".")[0] in NEVER_AXES:
         return [value]
-    if isinstance(value, str):
+    if isinstance(value, str) and not loading.is_untyped(key):
         value = [item.strip(" '\"") for item in value.strip("[] ").split(",")]
     choices: list[Any] = list(value) if isinstance(value, list | tuple | range) else [value]
     if not choices or "" in choices:
@@ -80,7 +95,7 @@ def _choices(key: str, value: Any) -> list[Any]:
     if key != "games":
         return choices
     played: list[list[str]] = []
-    for choice in choices:
+    for choice in games.names_of(choices):
         names = games.expand(choice.split("+"))
         played += [names] if "+" in choice else [[name] for name in names]
     return played

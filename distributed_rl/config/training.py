@@ -46,6 +46,8 @@ class WorkersConfig(Section):
     """Environments in each worker. Unset: sized to the worker."""
     threads: Incidental[Count | None] = Field(None, le=256)
     """Cores for each worker. Unset: 4 beside a GPU, else 1."""
+    overlap: Incidental[bool | None] = None
+    """Step each Gymnasium environment on a thread of its own. Unset: if it mostly waits."""
     weights_period_updates: Count = 16
     """Fewest updates between two versions of the workers' weights."""
 
@@ -95,7 +97,7 @@ class ClusterConfig(Section):
 
 class Config(Section):
     games: Replicate[Games] = Field(["pong"], min_length=1, max_length=256)
-    """Atari games or Gymnasium ids (module:Id for your own) to train on, as a comma list."""
+    """A comma list of Atari games and Gymnasium ids; module:Id or module:Class for your own."""
     held_out: Replicate[Games] = Field([], max_length=256)
     """Games that must never be trained on."""
     seed: Replicate[Whole] = 0
@@ -133,7 +135,7 @@ class Config(Section):
     @property
     def segment_steps(self) -> int:
         """By default, long enough that the frames repeated at its edges add under 19%."""
-        repeated = self.env.frame_stack - 1 + self.learner.n_step
+        repeated = self.env.image_stack - 1 + self.learner.n_step
         return self.replay.segment_steps or max(32, math.ceil(repeated / 0.19))
 
     @model_validator(mode="after")

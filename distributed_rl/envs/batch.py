@@ -1,8 +1,12 @@
 """The interface that every batch of environments has."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+
+Step = tuple[np.ndarray, float, bool, bool]
+"""Of one environment: the frame, the raw change in score, terminated and truncated."""
 
 
 class Tick(NamedTuple):
@@ -14,6 +18,18 @@ class Tick(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     life_lost: np.ndarray
+    # Only Gymnasium environments have the rest.
+    legal: np.ndarray | None = None
+    """[envs, actions]: the outputs that may be played at this frame."""
+    info: np.ndarray | None = None
+    """Where an episode has ended, a dictionary of the numbers in its `info`."""
+    error: np.ndarray | None = None
+    """None, or what the environment raised. Its episode is then lost, and a new one has begun."""
+
+    @staticmethod
+    def join(ticks: Sequence["Tick"]) -> "Tick":
+        fields = (each for each in zip(*ticks, strict=True) if each[0] is not None)
+        return Tick(*map(np.concatenate, fields)) if ticks[1:] else ticks[0]
 
 
 class EnvBatch(Protocol):

@@ -1,44 +1,160 @@
-"""Any Gymnasium environment with discrete actions."""
+"""One Gymnasium environment, with its arguments and wrappers, checked at every step."""
 
-from collections.abc import Callable
+import math
+import numbers
+import pkgutil
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 
-from distributed_rl.config.env import MIN_IMAGE_SIDE
-from distributed_rl.errors import InputError
+from distributed_rl import games
+from distributed_rl.config.env import EnvConfig
+from distributed_rl.envs.actions import Actions
+from distributed_rl.envs.batch import Step
+from distributed_rl.envs.observations import MASK_KEY, Encoder
+from distributed_rl.errors import BadDataError, InputError, blamed_on
+
+MAX_INFO_KEYS = 100
 
 
-def make(game: str, max_steps: int, **options: Any) -> gymnasium.Env:
-    """One environment, cut off after `max_steps` unless it has a time limit of its own."""
+def make(game: str, protocol: EnvConfig, **options: Any) -> gymnasium.Env:
+    """Cut off after `env.max_frames` steps, unless it has a time limit of its own."""
+    registration = games.registration(game)
+    arguments = protocol.arguments  # copies, which it may change
+    given = f" with env.kwargs={protocol.kwargs!s:.200}" if protocol.kwargs else ""
+    with blamed_on(f"cannot make {game}{given}"):
+        options = {"disable_env_checker": True} | arguments["kwargs"] | options
+        env = gymnasium.make(registration, **options)
+    for wrapper in arguments["wrappers"]:
+        [(name, own)] = [(wrapper, {})] if isinstance(wrapper, str) else wrapper.items()
+        with blamed_on(f"env.wrappers: cannot wrap {game} in {name}"):
+            env = pkgutil.resolve_name(name)(env, **own)
+            if not isinstance(env, gymnasium.Env):
+                raise TypeError(f"it gives a {type(env).__name__}, not an environment")
+    return limited(env, protocol.max_frames)
+
+
+def limited(env: gymnasium.Env, max_steps: int) -> gymnasium.Env:
+    has_limit = is_wrapped_in(env, gymnasium.wrappers.TimeLimit)
+    return env if has_limit else gymnasium.wrappers.TimeLimit(env, max_steps)
+
+
+def is_wrapped_in(env: gymnasium.Env, wrapper: type) -> bool:
+    if not isinstance(env, gymnasium.Wrapper):
+        return False
+    return isinstance(env, wrapper) or is_wrapped_in(env.env, wrapper)
+
+
+class GymGame:
+    """A Gymnasium environment with the methods of an `AtariGame`.
+
+    A reward, an observation or a mask that nothing can be learned from raises `BadDataError`.
+    """
+
+    def __init__(
+        self,
+        game: str,
+        protocol: EnvConfig,
+        seed: int,
+        outputs: int = 0,
+        in_parts: bool = True,
+        filming: bool = False,
+    ) -> None:
+        """`outputs` is the network's, where other games have more actions than this one."""
+        self.name = game
+        self.env = make(game, protocol, **{"render_mode": "rgb_array"} if filming else {})
+        try:
+            self.actions = Actions(self.env.action_space)
+            self.encoder = Encoder(self.env.observation_space, in_parts)
+        except (InputError, AttributeError) as error:
+            self.env.close()
+            raise InputError(f"cannot play {game}: {error}") from None
+        self.names = dict(enumerate(map(str, self.actions.choices)))
+        self.every_action = np.arange(outputs or len(self.actions)) < len(self.actions)
+        self.legal = self.every_action
+        """The outputs that may be played now. The array is replaced, and never changed."""
+        self.mask_source: str | None = None
+        """Where the last mask came from."""
+        self.info: dict[str, float] = {}
+        """The numbers in the `info` of the last episode's last step."""
+        has_method = self.env.has_wrapper_attr("action_masks")
+        self._action_masks = self.env.get_wrapper_attr("action_masks") if has_method else None
+        self._seed: int | None = seed
+        self._steps = 0
+
+    def reset(self) -> np.ndarray:
+        seed, self._seed, self._steps = self._seed, None, 0
+        observation, info = self.env.reset(seed=seed)
+        try:
+            frame = self.encoder(observation)
+            self._read_mask(observation, info, is_over=False)
+        except InputError as error:
+            raise self._bad_data(error) from None
+        return frame
+
+    def step(self, action: int) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(self.actions[action])
+        self._steps += 1
+        terminated, truncated = bool(terminated), bool(truncated)
+        try:
+            frame, reward = self.encoder(observation), _reward(reward)
+            if terminated:  # nothing is played or bootstrapped from here
+                self.legal = self.every_action
+            else:
+                terminated = not self._read_mask(observation, info, is_over=truncated)
+        except InputError as error:
+            raise self._bad_data(error) from None
+        if terminated or truncated:
+            self.info = dict(sorted(_numbers(info, ""))[:MAX_INFO_KEYS])
+        return frame, reward, terminated, truncated
+
+    def picture(self) -> np.ndarray:
+        return np.asarray(self.env.render())
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _read_mask(self, observation: Any, info: Any, is_over: bool) -> bool:
+        """Sets `legal`. Returns whether there is a legal action, as only an ending may lack."""
+        self.legal = self.every_action
+        if self.encoder.has_mask:
+            self.mask_source, mask = f'observation["{MASK_KEY}"]', observation[MASK_KEY]
+        elif info and info.get(MASK_KEY) is not None:
+            self.mask_source, mask = f'info["{MASK_KEY}"]', info[MASK_KEY]
+        elif self._action_masks is not None:
+            self.mask_source, mask = "action_masks()", self._action_masks()
+        else:
+            return True
+        legal = self.every_action.copy()
+        legal[: len(self.actions)] = self.actions.legal(mask)
+        if np.count_nonzero(legal):
+            self.legal = legal
+        elif not is_over:
+            raise InputError(f"no legal action in {self.mask_source}, though the episode goes on")
+        return self.legal is legal
+
+    def _bad_data(self, error: InputError) -> BadDataError:
+        return BadDataError(f"at step {self._steps:,} of an episode, {self.name} gave {error}")
+
+
+def _reward(given: Any) -> float:
     try:
-        env = gymnasium.make(game, disable_env_checker=True, **options)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise InputError(f"cannot make {game}: {error}") from error
-    if not isinstance(env.action_space, spaces.Discrete):
-        kind = "continuous" if isinstance(env.action_space, spaces.Box) else "not one of a set"
-        raise InputError(f"{game} needs discrete actions, but its are {kind}: {env.action_space}")
-    if env.spec is None or env.spec.max_episode_steps is None:
-        env = gymnasium.wrappers.TimeLimit(env, max_steps)
-    return env
+        reward = float(given) if isinstance(given, float | int) else float(np.asarray(given).item())
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"a reward that is not one number: {given!r:.80}") from None
+    if not abs(reward) < 1e38:  # replay holds float32
+        raise InputError(f"a reward of {reward}")
+    return reward
 
 
-def frame_encoder(space: gymnasium.Space) -> Callable[[Any], np.ndarray]:
-    """Turns an observation into a frame: uint8 [channels, height, width], or a float32 vector."""
-    if isinstance(space, spaces.Box) and space.dtype == np.uint8:
-        shape = space.shape
-        if len(shape) == 2 and min(shape) >= MIN_IMAGE_SIDE:
-            return lambda picture: np.asarray(picture, np.uint8)[None]
-        if len(shape) == 3 and min(shape[1:]) >= MIN_IMAGE_SIDE:
-            return lambda picture: np.asarray(picture, np.uint8)
-        if len(shape) == 3 and min(shape[:2]) >= MIN_IMAGE_SIDE:
-            return lambda picture: np.moveaxis(np.asarray(picture, np.uint8), -1, 0)
-        scale = np.maximum(space.high.ravel(), 1).astype(np.float32)
-        return lambda values: np.asarray(values, np.float32).ravel() / scale
-    if isinstance(space, spaces.Box):
-        return lambda values: np.asarray(values, np.float32).ravel()
-    if not space.is_np_flattenable:
-        raise InputError(f"observations of {space} have no fixed size")
-    return lambda observation: np.asarray(spaces.flatten(space, observation), np.float32)
+def _numbers(info: Any, prefix: str) -> Iterator[tuple[str, float]]:
+    """The finite numbers in it. Those of an inner dictionary are named `outer/inner`."""
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+            value = value.item()
+        if isinstance(value, numbers.Real) and math.isfinite(value):
+            yield f"{prefix}{key}", float(value)
+        elif prefix.count("/") < 2:
+            yield from _numbers(value, f"{prefix}{key}/")

@@ -1,21 +1,17 @@
-"""One environment at a time, on the caller's own thread."""
+"""One Atari game at a time, on the caller's own thread."""
 
 from typing import Any
 
 import numpy as np
 from ale_py import ALEInterface, roms
-from gymnasium import spaces
 
 from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
-from distributed_rl.envs import gym
 from distributed_rl.envs.atari import JOYSTICK_MOVES
-from distributed_rl.envs.batch import Tick, first_tick
+from distributed_rl.envs.batch import Step, Tick, first_tick
 from distributed_rl.envs.screen import Scaler
 
 Screens = tuple[np.ndarray, np.ndarray]
-Step = tuple[np.ndarray, float, bool, bool]
-"""The frame, the raw change in score, terminated and truncated."""
 
 
 class AtariGame:
@@ -41,6 +37,7 @@ class AtariGame:
         self.names = {move.value: move.name for move in moves}
         """The network's outputs that are moves here, in the order of Gymnasium's actions."""
         self.legal = np.isin(np.arange(JOYSTICK_MOVES), list(self.names))
+        self.info: dict[str, float] = {}
         self._grab: Any = (
             emulator.getScreenGrayscale if protocol.grayscale else emulator.getScreenRGB
         )
@@ -92,47 +89,10 @@ class AtariGame:
         return self._scale(*self._to_pool(self._screens))
 
 
-class GymGame:
-    """A Gymnasium environment with the methods of an `AtariGame`."""
-
-    def __init__(
-        self, game: str, protocol: EnvConfig, seed: int, actions: int, filming: bool = False
-    ) -> None:
-        options = {"render_mode": "rgb_array"} if filming else {}
-        self.env = gym.make(game, protocol.max_frames, **options)
-        space = self.env.action_space
-        assert isinstance(space, spaces.Discrete)
-        self.first_action = int(space.start)
-        self.names = {output: str(output + self.first_action) for output in range(space.n)}
-        self.legal = np.arange(actions) < space.n
-        self._encode = gym.frame_encoder(self.env.observation_space)
-        self._seed: int | None = seed
-
-    def reset(self) -> np.ndarray:
-        seed, self._seed = self._seed, None
-        return self._encode(self.env.reset(seed=seed)[0])
-
-    def step(self, action: int) -> Step:
-        observation, reward, terminated, truncated, _ = self.env.step(action + self.first_action)
-        return self._encode(observation), float(reward), bool(terminated), bool(truncated)
-
-    def lives(self) -> int:
-        return 0
-
-    def picture(self) -> np.ndarray:
-        return np.asarray(self.env.render())
-
-    def close(self) -> None:
-        self.env.close()
-
-
-Game = AtariGame | GymGame
-
-
 class SerialBatch:
     """An `EnvBatch` that steps its environments one after another."""
 
-    def __init__(self, envs: list[Game]) -> None:
+    def __init__(self, envs: list[AtariGame]) -> None:
         self._envs, self.legal = envs, envs[0].legal
         self._tick = first_tick(np.array([env.reset() for env in envs]))
         self._lives = np.array([env.lives() for env in envs])

@@ -1,6 +1,8 @@
 """What a set of games looks like to a network, and how to open one of them."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -12,8 +14,13 @@ from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs import gym
 from distributed_rl.envs.atari import JOYSTICK_MOVES, AtariBatch
 from distributed_rl.envs.batch import EnvBatch
-from distributed_rl.envs.single import AtariGame, Game, GymGame, SerialBatch
+from distributed_rl.envs.gym import GymGame
+from distributed_rl.envs.gym_batch import GymBatch
+from distributed_rl.envs.observations import Part
+from distributed_rl.envs.single import AtariGame, SerialBatch
 from distributed_rl.errors import InputError
+
+Game = AtariGame | GymGame
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,77 +28,107 @@ class Spec:
     """An observation is [stack, *frame_shape], oldest first, zeros before an episode's start."""
 
     frame_shape: tuple[int, ...]
-    """[channels, height, width] of uint8 pixels, or [features] of float32."""
+    """[channels, height, width] of uint8 pixels, [features] of float32, or the bytes of `parts`."""
     stack: int
     actions: int
     atari: bool
+    parts: tuple[Part, ...] = ()
+    """Empty for a frame that is one plain image or vector."""
 
     def __str__(self) -> str:
         kind = "Atari frames" if self.atari else "frames" if self.pixels else "vectors"
-        return f"{self.stack} × {kind} of {list(self.frame_shape)} and {self.actions} actions"
+        frame = f"({', '.join(map(str, self.parts))})"
+        frame = frame if self.parts else f"{kind} of {list(self.frame_shape)}"
+        return f"{self.stack} × {frame} and {self.actions} actions"
 
     @property
     def pixels(self) -> bool:
-        return len(self.frame_shape) == 3
+        """Whether it has an image."""
+        return len(self.frame_shape) == 3 or any(part.kind == "image" for part in self.parts)
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(np.uint8 if self.pixels else np.float32)
+        return np.dtype(np.uint8 if self.pixels or self.parts else np.float32)
 
     @property
     def frame_bytes(self) -> int:
         return math.prod(self.frame_shape) * self.dtype.itemsize
 
+    def sees_as(self, other: "Spec") -> bool:
+        return (self.frame_shape, self.atari, self.parts) == (
+            other.frame_shape,
+            other.atari,
+            other.parts,
+        )
 
-def describe(names: Sequence[str], protocol: EnvConfig) -> Spec:
-    """The spec of one network for all these games. Refuses games that cannot share one."""
-    specs = [_describe_one(game, protocol) for game in names]
+
+def describe(names: Sequence[str], protocol: EnvConfig, like: Spec | None = None) -> Spec:
+    """The spec of one network for all these games. Refuses games that cannot share one.
+
+    A checkpoint's network goes on seeing as it was trained to, stacked and flattened `like` that.
+    """
+    specs = [_describe_one(game, protocol, like) for game in names]
     for game, spec in zip(names, specs, strict=True):
-        if (spec.frame_shape, spec.atari) != (specs[0].frame_shape, specs[0].atari):
+        if not spec.sees_as(specs[0]):
             raise InputError(
-                f"{names[0]} and {game} cannot share a network: their observations are "
-                f"{specs[0].frame_shape} and {spec.frame_shape}"
+                f"{names[0]} and {game} cannot share a network: they have {specs[0]}, and {spec}"
             )
     return max(specs, key=lambda spec: spec.actions)
 
 
-def _describe_one(game: str, protocol: EnvConfig) -> Spec:
+def _describe_one(game: str, protocol: EnvConfig, like: Spec | None) -> Spec:
     games.check(game)
     if games.is_atari(game):
-        shape = (1 if protocol.grayscale else 3, protocol.screen_size, protocol.screen_size)
-        return Spec(shape, protocol.frame_stack, JOYSTICK_MOVES, atari=True)
-    with gym.make(game, protocol.max_frames) as env:
-        assert isinstance(env.action_space, gymnasium.spaces.Discrete)
-        frame = gym.frame_encoder(env.observation_space)(env.observation_space.sample())
-        actions = int(env.action_space.n)
-    return Spec(frame.shape, protocol.frame_stack if frame.ndim == 3 else 1, actions, atari=False)
+        if protocol.kwargs or protocol.wrappers:
+            raise InputError(f"env.kwargs and env.wrappers are not for Atari games, such as {game}")
+        screen = (1 if protocol.grayscale else 3, protocol.screen_size, protocol.screen_size)
+        return Spec(screen, protocol.image_stack, JOYSTICK_MOVES, atari=True)
+    in_parts = like is None or bool(like.parts)
+    with contextlib.closing(GymGame(game, protocol, seed=0, in_parts=in_parts)) as env:
+        shape = env.encoder.frame_shape
+        is_one_image = len(shape) == 3 and shape[0] in (1, 3)  # other channels are often a stack
+        is_stacked = gym.is_wrapped_in(env.env, gymnasium.wrappers.FrameStackObservation)
+        stack = protocol.image_stack if is_one_image and not is_stacked else protocol.frame_stack
+        return Spec(
+            shape, like.stack if like else stack or 1, len(env.actions), False, env.encoder.parts
+        )
 
 
 def open_batch(
-    game: str, protocol: EnvConfig, spec: Spec, seeds: np.ndarray, threads: int = 0
+    game: str,
+    protocol: EnvConfig,
+    spec: Spec,
+    seeds: np.ndarray,
+    threads: int = 0,
+    overlap: bool = False,
 ) -> EnvBatch:
     """One environment of `game` for each seed, each below 2**31.
 
     With `threads`, Atari games step in the background, on ale-py's pool, which has no modes.
+    With `overlap`, other environments do, on a thread each.
     """
-    if threads and spec.atari and not games.split(game)[1]:
+    if not spec.atari:
+        opener = functools.partial(open_gym_game, game, protocol, spec)
+        return GymBatch(opener, seeds.tolist(), overlap)
+    if threads and not games.split(game)[1]:
         return AtariBatch(game, protocol, seeds, threads)
-    return SerialBatch([open_game(game, protocol, spec, int(seed)) for seed in seeds])
+    return SerialBatch([AtariGame(game, protocol, int(seed)) for seed in seeds])
 
 
 def open_game(game: str, protocol: EnvConfig, spec: Spec, seed: int, filming: bool = False) -> Game:
     if spec.atari:
         return AtariGame(game, protocol, seed, filming)
-    return GymGame(game, protocol, seed, spec.actions, filming)
+    return open_gym_game(game, protocol, spec, seed, filming)
+
+
+def open_gym_game(
+    game: str, protocol: EnvConfig, spec: Spec, seed: int, filming: bool = False
+) -> GymGame:
+    return GymGame(game, protocol, seed, spec.actions, bool(spec.parts), filming)
 
 
 def check_playable(game: str, protocol: EnvConfig, spec: Spec) -> None:
     """Refuses a game that a network built for `spec` cannot play."""
-    own = _describe_one(game, protocol)
-    if (own.frame_shape, own.atari) != (spec.frame_shape, spec.atari) or own.actions > spec.actions:
+    own = _describe_one(game, protocol, like=spec)
+    if not own.sees_as(spec) or own.actions > spec.actions:
         raise InputError(f"the checkpoint cannot play {game}: it has {spec}, not {own}")
-
-
-def registrations(names: Sequence[str]) -> dict[str, gymnasium.envs.registration.EnvSpec]:
-    """Registry entries for other processes, which never ran the script that registered them."""
-    return {game: gymnasium.registry[game] for game in names if game in gymnasium.registry}

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from distributed_rl import games
+from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs.spec import check_playable
 from distributed_rl.errors import InputError, unknown
 from distributed_rl.runs import artifacts, checkpoint, experiments
@@ -42,7 +43,15 @@ def run_of(path: Path) -> Path:
     return run if is_part and RunFolder(run).holds_run() else path
 
 
-def select_games(names: Iterable[str], saved: Checkpoint) -> list[str]:
+def is_held_out(game: str, protocol: EnvConfig, saved: Checkpoint) -> bool:
+    """Other arguments or wrappers than those of training make another game of it."""
+    is_changed = protocol.arguments not in [saved.config.env.arguments, *saved.earlier_arguments]
+    return is_changed or games.is_held_out(game, saved.trained_on)
+
+
+def select_games(
+    names: Iterable[str], saved: Checkpoint, protocol: EnvConfig | None = None
+) -> list[str]:
     """The games that `names` stand for. Refuses any that the checkpoint cannot play."""
     own_sets = {"seen": saved.trained_on, "held_out": saved.config.held_out}
     listed: list[str] = []
@@ -59,12 +68,18 @@ def select_games(names: Iterable[str], saved: Checkpoint) -> list[str]:
     if not selected:
         raise InputError("no game was named")
     for game in selected:
-        check_playable(game, saved.config.env, saved.spec)
+        is_known = games.is_atari(game) or ":" in game or games.is_registered(game)
+        if game in saved.trained_on and not is_known:
+            raise InputError(
+                f"{game} was registered by the script or notebook that trained on it: evaluate "
+                f"it there, or move it to a module and name it as module:{game}"
+            )
+        check_playable(game, protocol or saved.config.env, saved.spec)
     return selected
 
 
-def select_game(name: str, saved: Checkpoint) -> str:
-    game, *others = select_games([name], saved)
+def select_game(name: str, saved: Checkpoint, protocol: EnvConfig | None = None) -> str:
+    game, *others = select_games([name], saved, protocol)
     if others:
         raise InputError(f"{name} is several games; name one")
     return game

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from distributed_rl.config.evaluation import EvalConfig
 from distributed_rl.errors import InputError
-from distributed_rl.evaluation.checkpoints import run_of
+from distributed_rl.evaluation.checkpoints import is_held_out, run_of
 from distributed_rl.evaluation.play import Episode, Outcome, Rules, episode_seeds
 from distributed_rl.evaluation.tasks import Job
-from distributed_rl.games import is_held_out
 from distributed_rl.results.records import Record, Records, Series, freeze
 from distributed_rl.results.summary import Score
 from distributed_rl.runs import checkpoint
@@ -30,9 +29,10 @@ class Plan:
     def add(self, path: Path, saved: Checkpoint, games: Iterable[str]) -> None:
         self.checkpoints[path] = dataclasses.replace(saved, network={})
         run, step, weights = run_of(path), saved.counters.steps, checkpoint.weights_hash(path)
-        protocol = freeze(self._rules(path).describe())
+        rules = self._rules(path)
+        protocol = freeze(rules.describe())
         for game in games:
-            held_out = is_held_out(game, saved.trained_on)
+            held_out = is_held_out(game, rules.protocol, saved)
             series = Series(step, weights, game, held_out, protocol, self._config.seed)
             if (run, series) in self.wanted:
                 raise InputError(f"{path} is named twice, and would count as two seeds")
@@ -61,7 +61,8 @@ class Plan:
                     job.episodes[Episode(series.game, seed)] = keep
                 elif lacking:
                     holder = next(each for each in every if each not in lacking)
-                    keep(Outcome(*holder.episodes[series][number][:3]))
+                    known = holder.episodes[series][number]
+                    keep(Outcome(known.score, known.length, known.truncated, known.info))
         return [job for job in jobs.values() if job.episodes]
 
     def scores(self, labels: Mapping[Path, str]) -> list[Score]:
@@ -75,11 +76,11 @@ class Plan:
     def _rules(self, path: Path) -> Rules:
         saved = self.checkpoints[path]
         protocol = self._config.env.applied_to(saved.config.env)
-        return Rules(protocol, saved.spec, self._config.epsilon)
+        return Rules(protocol, saved.spec, self._config.epsilon, saved.config.workers.overlap)
 
     def _keep(self, lacking: list[Records], series: Series, number: int, outcome: Outcome) -> None:
         for records in lacking:
-            records.add(series, number, Record(*outcome, planned=self._count))
+            records.add(series, number, Record(*outcome[:3], self._count, outcome.info))
 
     def _take(self, run: Path, series: Series) -> list[Record]:
         records = self._records(run)

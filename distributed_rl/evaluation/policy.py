@@ -1,20 +1,21 @@
 """A checkpoint as a function from observations to actions. It runs on a CPU, without Ray."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
-from gymnasium.vector.utils import batch_space, iterate
+from gymnasium import spaces
 
 from distributed_rl.agent.inference import Inference
-from distributed_rl.envs.gym import frame_encoder
-from distributed_rl.envs.single import GymGame
+from distributed_rl.envs.actions import Actions
+from distributed_rl.envs.gym import GymGame
+from distributed_rl.envs.observations import MASK_KEY, Encoder, Reader
 from distributed_rl.envs.spec import open_game
 from distributed_rl.errors import InputError
 from distributed_rl.evaluation.checkpoints import locate, select_game
+from distributed_rl.games import name_of
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs.checkpoint import Checkpoint
 
@@ -45,17 +46,16 @@ class Greedy:
 class _View(NamedTuple):
     """How one game's observations and actions look from a Gymnasium loop."""
 
-    space: Space
-    encode: Callable[[Any], np.ndarray]
-    legal: np.ndarray
+    encoder: Encoder
+    actions: Actions
     outputs: list[int]
-    first_action: int
+    """The network's, for each of the game's actions."""
 
 
 class Policy:
     """Call it on one observation for an action, or on a batch for an array of them.
 
-    Pictures come stacked, as from `FrameStackObservation(env, 4, padding_type="zero")`.
+    Stacked frames come as from `FrameStackObservation(env, n, padding_type="zero")`.
     """
 
     def __init__(self, saved: Checkpoint, game: str | None = None) -> None:
@@ -63,36 +63,67 @@ class Policy:
         self.game = game or (saved.config.games[0] if len(saved.config.games) == 1 else None)
         self._saved, self._greedy = saved, Greedy(saved)
         self._views: dict[str | None, _View] = {}
+        spec = saved.spec
+        is_asked = len(spec.frame_shape) == 3 and saved.config.env.frame_stack
+        self._stack_axis = (spec.stack,) if spec.stack > 1 or is_asked else ()
         if game:
             self._view(game)
 
-    def __call__(self, observation: Any, game: str | None = None) -> Any:
-        """The greedy action, numbered as the game's Gymnasium environment numbers it."""
-        action = self.q_values(observation, game).argmax(-1)
-        action = action + self._view(game or self.game).first_action
-        return action if action.ndim else int(action)
+    def __call__(self, observation: Any, game: str | None = None, action_mask: Any = None) -> Any:
+        """The greedy action among the legal ones, as the game's Gymnasium environment takes it."""
+        best = self.q_values(observation, game, action_mask).argmax(-1)
+        actions = self._view(game or self.game).actions
+        return np.array([actions[each] for each in best]) if best.ndim else actions[best]
 
-    def q_values(self, observation: Any, game: str | None = None) -> np.ndarray:
-        """One for each of the game's actions: [actions], or [batch, actions]."""
-        view, spec = self._view(game or self.game), self._saved.spec
-        space = view.space
-        if space.shape is None:  # a Dict or a Tuple
-            is_one = _is_one(space, observation)
+    def q_values(
+        self, observation: Any, game: str | None = None, action_mask: Any = None
+    ) -> np.ndarray:
+        """One for each of the game's actions, −∞ if it is illegal: [actions], or [batch, actions].
+
+        A `Dict` observation's own `action_mask` is used unless another is given.
+        """
+        view = self._view(game or self.game)
+        values = view.encoder.pick(observation)
+        is_one = self._is_one(view.encoder.readers[0], values[0])
+        rows = [values] if is_one else list(zip(*values, strict=True))
+        stacks = np.array([self._stack(view.encoder, row) for row in rows])
+        if action_mask is None and view.encoder.has_mask:
+            action_mask = np.asarray(observation[MASK_KEY])
+            if self._stack_axis:
+                action_mask = action_mask.take(-1, axis=0 if is_one else 1)
+
+        legal = np.zeros((len(rows), self._saved.spec.actions), bool)
+        if action_mask is None:
+            legal[:, view.outputs] = True
         else:
-            observation = np.asarray(observation)
-            is_one = observation.shape == space.shape
-            fits = is_one or (observation.ndim > 0 and observation.shape[1:] == space.shape)
-            if not fits or (spec.pixels and observation.dtype != np.uint8):
-                raise InputError(
-                    f"expected a {space.dtype} observation of shape {space.shape}, or a batch of "
-                    f"them, not {observation.dtype} of shape {observation.shape}"
-                )
-        batch = [observation] if is_one else iterate(batch_space(space), observation)
-        stacks = np.array(
-            [[view.encode(frame) for frame in (each if spec.pixels else [each])] for each in batch]
-        )
-        q = self._greedy(stacks, np.tile(view.legal, (len(stacks), 1)))[:, view.outputs]
+            legal[:, view.outputs] = _legal(
+                view, [action_mask] if is_one else action_mask, len(rows)
+            )
+        q = self._greedy(stacks, legal)[:, view.outputs]
         return q[0] if is_one else q
+
+    def _is_one(self, reader: Reader, value: Any) -> bool:
+        """Whether it is one observation and not a batch, going by its first part."""
+        space, array = reader.space, np.asarray(value)
+        shape = (*self._stack_axis, *(space.shape or ()))
+        fits = array.shape == shape or (array.ndim > 0 and array.shape[1:] == shape)
+        if not fits or (reader.part.kind == "image" and space.dtype == np.uint8 != array.dtype):
+            raise InputError(
+                f"expected a {space.dtype} {reader.part.name or 'observation'} of shape {shape}, "
+                f"or a batch of them, not {array.dtype} of shape {array.shape}"
+            )
+        return array.shape == shape
+
+    def _stack(self, encoder: Encoder, values: Sequence[Any]) -> np.ndarray:
+        """[stack, *frame_shape], from a value for each part."""
+        frames = list(zip(*values, strict=True)) if self._stack_axis else [tuple(values)]
+        stack = np.zeros((len(frames), *encoder.frame_shape), self._saved.spec.dtype)
+        is_padding = True  # its frames are all zeros, which the encoding of zeros may not be
+        for place, frame in enumerate(frames):
+            is_padding = is_padding and place < len(frames) - 1 and not any(map(np.any, frame))
+            if not is_padding:
+                stack[place] = encoder.join(frame)
+        return stack
 
     def __reduce__(self) -> tuple:
         return Policy, (self._saved, self.game)
@@ -107,29 +138,30 @@ class Policy:
             raise InputError("this checkpoint plays several games; say which, with game=...")
         spec = self._saved.spec
         env = open_game(select_game(name, self._saved), self.config.env, spec, seed=0)
-        if isinstance(env, GymGame):
-            space, first_action = env.env.observation_space, env.first_action
-        else:
-            channels, *sides = spec.frame_shape
-            shape = sides if channels == 1 else [*sides, channels]
-            space, first_action = spaces.Box(0, 255, shape, np.uint8), 0
         env.close()
-        stacked = batch_space(space, spec.stack) if spec.pixels else space
-        return _View(stacked, frame_encoder(space), env.legal, list(env.names), first_action)
+        if isinstance(env, GymGame):
+            return _View(env.encoder, env.actions, list(env.names))
+        channels, *sides = spec.frame_shape
+        screen = spaces.Box(0, 255, sides if channels == 1 else [*sides, channels], np.uint8)
+        return _View(Encoder(screen), Actions(spaces.Discrete(len(env.names))), list(env.names))
 
 
-def _is_one(space: Space, observation: Any) -> bool:
-    """Whether it is one observation and not a batch, going by its first part."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        first: Any = next(iter(space.spaces)) if isinstance(space, spaces.Dict) else 0
-        return _is_one(space[first], observation[first])
-    return np.ndim(observation) == len(space.shape or ())
+def _legal(view: _View, masks: Sequence[Any], count: int) -> np.ndarray:
+    if len(masks) != count:
+        raise InputError(f"expected an action_mask for each of {count} observations")
+    try:
+        legal = np.array([view.actions.legal(mask) for mask in masks])
+    except InputError as error:
+        raise InputError(f"the policy was given {error}") from None
+    if not legal.any(1).all():
+        raise InputError("the action_mask leaves no legal action")
+    return legal
 
 
-def load_policy(checkpoint: str | Path, game: str | None = None) -> Policy:
+def load_policy(checkpoint: str | Path, game: Any = None) -> Policy:
     """The greedy policy of a checkpoint, or of a run folder's latest.
 
     `game` decides which actions there are. It is needed only if the run trained on several games,
     or to play another.
     """
-    return Policy(checkpoints.read(locate(checkpoint)), game)
+    return Policy(checkpoints.read(locate(checkpoint)), name_of(game))

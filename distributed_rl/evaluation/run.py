@@ -53,7 +53,9 @@ def compare_checkpoints(given: Reference | Sequence[Reference], config: EvalConf
     for path in locate_all(references, config.all_checkpoints):
         saved = checkpoints.read(path)
         if run_of(path) not in games:
-            games[run_of(path)] = select_games(config.games, saved)
+            games[run_of(path)] = select_games(
+                config.games, saved, config.env.applied_to(saved.config.env)
+            )
         plan.add(path, saved, games[run_of(path)])
         if len(plan.wanted) * config.episodes > MAX_EPISODES:
             raise InputError(f"that is too many episodes: the limit is {MAX_EPISODES:,}")
@@ -127,6 +129,7 @@ def _track(label: str, first: Score, comparison: Document, plan: Plan, config: E
     document = comparison["experiments"][label]
     pairs = [pair for pair in comparison["improvement"] if label == pair["experiment"]]
     extra = [*tables.aggregates({label: document}), *tables.improvement(pairs)]
+    extra += tables.info({label: document})
     rows = [export.wandb_row(earlier) for earlier in document.get("history", [])[:-1]]
     rows.append(export.wandb_row(document, extra))
     saved = plan.checkpoints[plan.wanted[first.run, first.series]]

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from distributed_rl.envs.spec import registrations
 from distributed_rl.errors import InputError, RunError
 from distributed_rl.evaluation.play import Episode, Outcome, Rules, play
+from distributed_rl.games import registrations
 from distributed_rl.ray_session import ray
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.checkpoint import Checkpoint

@@ -12,14 +12,13 @@ from PIL.Image import Image
 
 from distributed_rl.config.evaluation import MAX_GIF_SECONDS, WatchConfig
 from distributed_rl.config.loading import load
-from distributed_rl.envs.single import Game, GymGame
-from distributed_rl.envs.spec import open_game
+from distributed_rl.envs.gym import GymGame
+from distributed_rl.envs.spec import Game, open_game
 from distributed_rl.errors import InputError
 from distributed_rl.evaluation import video
-from distributed_rl.evaluation.checkpoints import locate, run_of, select_game
+from distributed_rl.evaluation.checkpoints import is_held_out, locate, run_of, select_game
 from distributed_rl.evaluation.play import Player, Rules, episode_seeds
 from distributed_rl.evaluation.policy import Greedy
-from distributed_rl.games import is_held_out
 from distributed_rl.results import export
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs import files
@@ -33,7 +32,8 @@ def watch(checkpoint: str | Path, **settings: Any) -> dict[str, Any]:
     config = load(WatchConfig, [settings])
     source = locate(checkpoint)
     saved, run = checkpoints.read(source), run_of(source)
-    game = select_game(config.game or saved.config.games[0], saved)
+    protocol = config.env.applied_to(saved.config.env)
+    game = select_game(config.game or saved.config.games[0], saved, protocol)
     name = re.sub(r"[^\w-]+", "_", f"{game}-step-{saved.counters.steps}-seed-{config.seed}")
     path = Path(config.video or run / "videos" / f"{name}.mp4").expanduser().absolute()
     if path.suffix.lower() not in WRITERS or path.is_dir():
@@ -41,8 +41,8 @@ def watch(checkpoint: str | Path, **settings: Any) -> dict[str, Any]:
     if path.suffix.lower() == ".gif" and config.max_seconds > MAX_GIF_SECONDS:
         raise InputError(f"a GIF is built in memory, so its limit is {MAX_GIF_SECONDS} seconds")
 
-    rules = Rules(config.env.applied_to(saved.config.env), saved.spec, config.epsilon)
-    seed, held_out = episode_seeds(config.seed, 1)[0], is_held_out(game, saved.trained_on)
+    rules = Rules(protocol, saved.spec, config.epsilon)
+    seed, held_out = episode_seeds(config.seed, 1)[0], is_held_out(game, protocol, saved)
     greedy = Greedy(saved)
     try:
         with (
@@ -85,7 +85,8 @@ def _film(player: Player, greedy: Greedy, heading: str, max_steps: int) -> Itera
     env = player.env
     while not player.outcome and player.steps < max(max_steps, 1):
         screen, status = env.picture(), f"score {player.score:g}    step {player.steps:,}"
-        q = greedy(player.observation[None], env.legal[None])[0]
+        legal = env.legal
+        q = greedy(player.observation[None], legal[None])[0]
         player.step(q)
-        q_values = {name: float(q[output]) for output, name in env.names.items()}
+        q_values = {name: float(q[output]) for output, name in env.names.items() if legal[output]}
         yield video.draw(screen, heading, status, q_values, env.names[player.action])

@@ -21,6 +21,7 @@ from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError, RunError
 from distributed_rl.runs import mirror
+from distributed_rl.runs.unused import refuse_unused, unused
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,10 @@ def submit(
 ) -> int:
     """Returns the job's exit status. `include` names further files that an environment needs."""
     given = loading.stack(Config, sources)
-    _check(given)
+    idle = _check(given)
+    if not (given.get("run_dir") or given.get("mirror")):  # or it may be a resume
+        refuse_unused(sources, idle)
+    given = {key: value for key, value in given.items() if key not in idle}
     uploads = dict(_own_modules()) | dict(_included(include))
     if sum(file.stat().st_size for file in uploads.values()) > MAX_UPLOAD_BYTES:
         raise InputError(f"the files to upload are over the limit of {MAX_UPLOAD_BYTES:,} bytes")
@@ -59,8 +63,12 @@ def submit(
         raise RunError(f"lost sight of the job: {error}. {goes_on}") from None
 
 
-def _check(given: Mapping[str, Any]) -> None:
-    """Refuses here what the head would refuse, and imports the user's environments and network."""
+def _check(given: Mapping[str, Any]) -> dict[str, str]:
+    """Refuses here what the head would refuse, and imports the user's own code.
+
+    Returns the `unused` settings: among flags, the head could not tell a preset's from the user's.
+    """
+    is_whole = True
     try:
         config = loading.build(Config, given)
     except InputError:
@@ -74,7 +82,8 @@ def _check(given: Mapping[str, Any]) -> None:
             "network.trunk",
             "learner.objective",
         }
-        config = loading.build(Config, {key: given[key] for key in needed})
+        needed |= set(filter(loading.is_untyped, given))
+        config, is_whole = loading.build(Config, {key: given[key] for key in needed}), False
     if config.mirror:
         mirror.check_url(config.mirror)
     spec = describe(config.games, config.env)
@@ -86,6 +95,8 @@ def _check(given: Mapping[str, Any]) -> None:
 
         check_network(config, spec)
         try_objective(config, spec)
+    # Stored settings, which only the head has, may give an idle setting its effect.
+    return unused(config, spec) if is_whole else {}
 
 
 def _own_modules() -> Iterator[tuple[Path, Path]]:

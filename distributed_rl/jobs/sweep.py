@@ -2,8 +2,8 @@
 
 import collections
 import dataclasses
-import functools
 import hashlib
+import itertools
 import logging
 import math
 import os
@@ -19,13 +19,14 @@ import gymnasium
 from distributed_rl import games, ray_session
 from distributed_rl.config import loading
 from distributed_rl.config.fields import Role
-from distributed_rl.config.sweep import SweepConfig, grid
+from distributed_rl.config.sweep import SweepConfig, alternatives, grid
 from distributed_rl.config.training import Config
-from distributed_rl.envs.spec import describe
+from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.settings import resolve
+from distributed_rl.runs.unused import refuse_unused, unused
 from distributed_rl.signals import signals
 from distributed_rl.training import layout, nodes
 from distributed_rl.training.metrics import has_reached
@@ -96,11 +97,21 @@ def sweep(*sources: loading.Source, dry_run: bool = False, **settings: Any) -> S
         return SweepResult(folder, trials, interrupted())
 
 
+class _Specs(dict[str, Spec]):
+    """Makes each environment once, however many runs play it."""
+
+    def __call__(self, config: Config) -> Spec:
+        key = config.model_dump_json(include={"games", "env"})
+        if key not in self:
+            self[key] = describe(config.games, config.env)
+        return self[key]
+
+
 def share_out(
     configs: Sequence[Config], live: list[nodes.Node], parallel: int | None
 ) -> tuple[int, dict[str, float]]:
     """The most runs that fit side by side, and the `cluster` settings that each then gets."""
-    first, spec_of = configs[0], functools.cache(lambda names, env: describe(list(names), env))
+    first, spec_of = configs[0], _Specs()
     cpus = int(sum(node.cpus for node in live))
     gpus = sum(node.gpus for node in live) if first.learner.device != "cpu" else 0
     gpus_each = first.learner.count if first.cluster.gpus is None else first.cluster.gpus
@@ -112,7 +123,7 @@ def share_out(
     def fits(config: Config, slots: int, share: dict[str, float]) -> bool:
         sized = loading.load(Config, [config, share])
         try:
-            plan = layout.plan(sized, spec_of(tuple(config.games), config.env), live, local=False)
+            plan = layout.plan(sized, spec_of(config), live, local=False)
         except InputError:
             return False
         memory = sum(node.memory for node in live) if plan.cuda else live[0].memory
@@ -133,19 +144,24 @@ def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> l
     given = points[0].values.get("run_dir") or _default_folder(sources, settings)
     if (folder := RunFolder(given)).holds_run():
         raise InputError(f"{folder.path} holds a run; a sweep needs a folder of its own")
-    trials = []
+    trials, idle, spec_of = [], [], _Specs()
     for name, values in points:
         values = {"wandb.group": folder.path.name[:128], **values, "run_dir": folder.path / name}
         values = dict.fromkeys(DECIDED_AFRESH) | values
         if mirror := values.get("mirror"):
             values["mirror"] = f"{mirror.rstrip('/')}/{name}"
-        config = resolve([values])
-        for game in config.games + config.held_out:
+        planned = loading.build(Config, values)
+        for game in planned.games + planned.held_out:
             games.check(game)
             _check_importable(game)
-        trial = Trial(folder.path / name, values, config)
+        # A run is given flags, and could not tell a preset's idle settings from the user's.
+        idle.append(unused(planned, spec_of(planned)))
+        values = {key: value for key, value in values.items() if key not in idle[-1]}
+        trial = Trial(folder.path / name, values, resolve([values]))
         _read_progress(trial)
         trials.append(trial)
+    if not any(checkpoint.all_in(trial.run_dir) for trial in trials):
+        refuse_unused([*itertools.chain(*map(alternatives, sources)), settings], *idle)
     return trials
 
 

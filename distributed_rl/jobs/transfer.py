@@ -4,6 +4,7 @@ On each game: random play, the checkpoint as it is, the checkpoint fine-tuned, a
 trained with the same settings, seeds and budget.
 """
 
+import dataclasses
 import json
 import logging
 import re
@@ -17,9 +18,8 @@ from distributed_rl.config.evaluation import TransferConfig
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError, Stopped
-from distributed_rl.evaluation.checkpoints import locate, run_of, select_games
+from distributed_rl.evaluation.checkpoints import is_held_out, locate, run_of, select_games
 from distributed_rl.evaluation.run import evaluate
-from distributed_rl.games import is_held_out
 from distributed_rl.results import export
 from distributed_rl.results.summary import Document
 from distributed_rl.runs import checkpoint as checkpoints
@@ -48,9 +48,13 @@ def transfer(
     """
     config, source = loading.load(TransferConfig, [settings]), locate(checkpoint)
     saved = checkpoints.read(source)
-    games = select_games(config.games, saved)
-    if seen := [game for game in games if not is_held_out(game, saved.trained_on)]:
+    protocol = config.env.applied_to(saved.config.env)
+    games = select_games(config.games, saved, protocol)
+    if seen := [game for game in games if not is_held_out(game, protocol, saved)]:
         raise InputError(f"{', '.join(seen)} is not held out: the checkpoint trained on it")
+    # Other arguments are the task to learn, and not just a way of scoring.
+    task = saved.config.env.model_copy(update=protocol.arguments)
+    saved = dataclasses.replace(saved, config=saved.config.model_copy(update={"env": task}))
     recipe = _recipe(saved, loading.stack(Config, sources), config)
     steps = recipe["total_steps"]
     default = run_of(source) / "transfer" / f"step-{saved.counters.steps}-budget-{steps}"
@@ -132,7 +136,7 @@ def _runs(
     ]
     if (runs[0].env, runs[0].network) != (saved.config.env, saved.config.network):
         raise InputError("transfer keeps the checkpoint's env.* and network.* settings")
-    if (spec := describe([game], runs[0].env)) != saved.spec:
+    if (spec := describe([game], runs[0].env, saved.spec)) != saved.spec:
         raise InputError(f"cannot fine-tune on {game}: it has {spec}, not {saved.spec}")
     return runs
 

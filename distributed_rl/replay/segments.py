@@ -11,6 +11,8 @@ BLANK = -1
 """In `Segments.stacks`, a frame from before the episode's start: all zeros."""
 MIN_PRIORITY = 1e-6
 """Added to each TD error, so that every step can be drawn."""
+ACTION_MASK = "action_mask"
+"""The fact that says which actions are legal at each frame. Atari games have none."""
 
 
 class Segments(NamedTuple):
@@ -28,7 +30,7 @@ class Segments(NamedTuple):
     priority: np.ndarray
     """[segments, slots]: 0 if the slot is no step (a reset), infinity for "the largest so far"."""
     legal: np.ndarray
-    """[segments, actions]"""
+    """[segments, actions]: the game's actions. A mask may allow fewer at any one frame."""
     facts: dict[str, np.ndarray]
     """What happened, as it was: arrays of [segments, ...], by name. The fields above are derived
     from them. Those given to `SegmentWriter.observe` have an entry for each of `frames`."""
@@ -38,6 +40,8 @@ class Segments(NamedTuple):
         """It has the facts that all of them have."""
         names = [name for name in parts[0].facts if all(name in part.facts for part in parts)]
         facts = {name: np.concatenate([part.facts[name] for part in parts]) for name in names}
+        if any(ACTION_MASK in part.facts for part in parts):
+            facts[ACTION_MASK] = np.concatenate([part.action_mask for part in parts])
         columns = [part.columns() for part in parts]
         joined = {name: np.concatenate([each[name] for each in columns]) for name in columns[0]}
         return Segments(**joined, facts=facts)
@@ -49,6 +53,13 @@ class Segments(NamedTuple):
     def columns(self) -> dict[str, np.ndarray]:
         """Every field but `facts`."""
         return {name: value for name, value in self._asdict().items() if name != "facts"}
+
+    @property
+    def action_mask(self) -> np.ndarray:
+        """[segments, frames, actions]"""
+        if ACTION_MASK in self.facts:
+            return self.facts[ACTION_MASK]
+        return np.repeat(self.legal[:, None], self.frames.shape[1], axis=1)
 
     @property
     def steps(self) -> int:
@@ -84,6 +95,19 @@ class SegmentWriter:
     @property
     def full(self) -> bool:
         return self._now == self._ticks.shape[1]
+
+    @property
+    def waiting_ticks(self) -> int:
+        """Those that are in no segment's slots yet."""
+        return self._now - self._before
+
+    def abandon(self, envs: np.ndarray) -> None:
+        """Their last action had no outcome, so its frame is where the episode was cut off."""
+        self._ticks["last"][envs, self._now - 1] = True
+        self._next_age[envs] = 0
+        if "truncated" in self._facts:
+            ended = self._facts["terminated"][envs, self._now - 1]
+            self._facts["truncated"][envs, self._now - 1] |= ~ended
 
     def observe(
         self,

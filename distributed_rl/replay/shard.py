@@ -13,7 +13,7 @@ from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import Batch, as_tensor
 from distributed_rl.replay.packing import pack, unpack
 from distributed_rl.replay.priorities import UNIT, Priorities
-from distributed_rl.replay.segments import BLANK, MIN_PRIORITY, Segments
+from distributed_rl.replay.segments import ACTION_MASK, BLANK, MIN_PRIORITY, Segments
 
 _BYTES_OBJECT_OVERHEAD = 56  # a packed frame's header, its pointer and the allocator's share
 
@@ -36,7 +36,8 @@ def frames_per_segment(config: Config, spec: Spec) -> int:
 
 def bytes_per_step(config: Config, spec: Spec, frame_bytes: float) -> float:
     """A shard's memory for each step of capacity, if a stored frame takes `frame_bytes`."""
-    segment = frames_per_segment(config, spec) * frame_bytes + spec.actions + 24
+    frames = frames_per_segment(config, spec)
+    segment = frames * frame_bytes + spec.actions * (1 if spec.atari else frames) + 24
     return segment / config.segment_steps + 4 * spec.stack + 16
 
 
@@ -71,8 +72,12 @@ class Shard:
             "action": torch.zeros(shape, dtype=torch.int32, device=device),
             "reward": torch.zeros(shape, device=device),
             "discount": torch.zeros(shape, device=device),
-            "legal": torch.zeros(self._length, spec.actions, dtype=torch.bool, device=device),
         }
+        # An Atari game's legal actions never change. Any other may have a mask at each frame.
+        name, each = ("legal", ()) if spec.atari else (ACTION_MASK, (self._width,))
+        self._columns[name] = torch.zeros(
+            self._length, *each, spec.actions, dtype=torch.bool, device=device
+        )
         # The how-manieth segment each one is. It tells a late priority from a current one.
         self._serial = torch.zeros(self._length, dtype=torch.int64, device=device)
         self.priorities = Priorities(*shape, config.replay.priority_exponent, device)
@@ -104,7 +109,11 @@ class Shard:
         rows = torch.where(
             stacks == BLANK, self._blank, segment[:, None, None] * self._width + stacks
         )
-        legal = self._columns["legal"][segment]
+        if self._spec.atari:
+            legal = next_legal = self._columns["legal"][segment]
+        else:
+            newest = stacks[:, :, -1].long()
+            legal, next_legal = self._columns[ACTION_MASK][segment, newest.T]
         return Batch(
             observation=self._read_frames(rows[:, 0]),
             action=self._columns["action"][segment, slot].long(),
@@ -112,7 +121,7 @@ class Shard:
             discount=self._columns["discount"][segment, slot],
             next_observation=self._read_frames(rows[:, 1]),
             legal=legal,
-            next_legal=legal,
+            next_legal=next_legal,
             probability=probability * share,
             key=self._serial[segment] * self._slots + slot,
         )

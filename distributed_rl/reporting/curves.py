@@ -112,7 +112,8 @@ def _line_up(seeds: Sequence[Seed], is_exact: bool, most: int) -> tuple[np.ndarr
 
 def follows_dopamine(config: Config) -> bool:
     """Whether a run's frames and scores mean what Dopamine's do."""
-    return DOPAMINE_PROTOCOL.items() <= config.env.model_dump().items() and len(config.games) == 1
+    protocol = config.env.atari_protocol()
+    return DOPAMINE_PROTOCOL.items() <= protocol.items() and len(config.games) == 1
 
 
 def dopamine(game: str, frames: float) -> dict[str, Curve]:

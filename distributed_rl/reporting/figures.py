@@ -11,11 +11,12 @@ from distributed_rl import games
 from distributed_rl.reporting import curves
 from distributed_rl.reporting.charts import Panel
 from distributed_rl.reporting.curves import Curve, Seed
-from distributed_rl.reporting.reading import Baseline, Run, frames_per_step
+from distributed_rl.reporting.reading import OWN_METRICS, Baseline, Run, frames_per_step
 from distributed_rl.results import summary
 from distributed_rl.results.summary import Score
 
 MOST_SIDE_BY_SIDE = 3  # games, beyond which frames and time each get a grid of their own
+MOST_OWN_PANELS = 24
 HIGHEST_THRESHOLD = 8  # of a performance profile, in human scores
 BANDS = f"Bands are 95% intervals, where there are {curves.SEEDS_FOR_BAND} seeds or more."
 MEANS = f"Lines are means of the seeds that got that far, and pale where more are to come. {BANDS}"
@@ -112,6 +113,20 @@ def by_game(seeds: Seeds, runs: dict[Path, Run], baselines: Iterable[Baseline]) 
         return [*found, Figure("return", paired, " ".join(notes))]
     found.append(Figure("return-by-frames", by_frames, " ".join(notes)))
     return [*found, Figure("return-by-time", by_time, "The same against wall time.")]
+
+
+def own_numbers(seeds: Seeds) -> Figure:
+    keys = sorted(chart for chart in seeds if chart.startswith(OWN_METRICS))
+    lines = {(key, game): each for key in keys for game, each in _lines(seeds, key).items()}
+    is_one_game = len({game for _, game in lines}) == 1
+    panels = [
+        Panel(key if is_one_game else f"{key}, {game}", "steps", "mean", each)
+        for (key, game), each in lines.items()
+    ]
+    caption = "The environment's and the objective's own numbers, during training."
+    if len(panels) > MOST_OWN_PANELS:
+        caption += f" These are the first {MOST_OWN_PANELS} of {len(panels)}."
+    return Figure("own-numbers", panels[:MOST_OWN_PANELS], caption)
 
 
 def throughput(seeds: Seeds) -> Figure:

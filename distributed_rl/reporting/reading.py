@@ -25,6 +25,7 @@ MAX_RUNS = 2000
 EPISODES_IN_BIN = 10
 FEWEST_BINS = 10
 AXES = ("global_step", "frames", "episodes", "wall_time")
+OWN_METRICS = ("info/", "objective/")
 
 
 class Run(NamedTuple):
@@ -34,7 +35,7 @@ class Run(NamedTuple):
     config: Config
     latest: Row
     curves: dict[tuple[str, str], Curve]
-    """By chart (frames, time or speed) and game."""
+    """By chart (frames, time, speed, or the name of a user's own metric) and game."""
     logged: list[Score]
     """The means in its rows, with no episodes `planned`: all that 0.1.0 kept of them."""
 
@@ -90,7 +91,9 @@ def read_scores(runs: dict[Path, Run], labels: dict[Path, str]) -> tuple[list[Sc
         usual = run.config.env.model_dump(include=set(ProtocolChanges.model_fields))
         usual["epsilon"] = EPSILON
         for score in *run.logged, *_recorded(path):  # the later ones replace the earlier
-            used = usual | json.loads(score.series.protocol)
+            # A record leaves out the arguments and wrappers that it had none of.
+            plain = EnvConfig().arguments if score.episodes[0].planned else {}
+            used = usual | plain | json.loads(score.series.protocol)
             changes = "".join(f", {key}={used[key]}" for key in usual if used[key] != usual[key])
             place = (path, changes, score.series.step, score.series.game)
             chosen[place] = score._replace(experiment=changes)
@@ -124,6 +127,7 @@ def _read_run(folder: RunFolder, name: str, config: Config) -> Run:
     played = {game: f"returns/{game}" for game in config.games}
     protocol = freeze({"epsilon": config.eval.epsilon})
     returns: dict[str, list] = collections.defaultdict(list)
+    own: dict[str, list] = collections.defaultdict(list)
     speeds, logged, counted = [], [], 0
     latest: Row = {}
     for row in folder.stream_rows(required=AXES):
@@ -134,6 +138,9 @@ def _read_run(folder: RunFolder, name: str, config: Config) -> Run:
             if key in row:
                 returns[game].append((row["frames"], row["wall_time"], row[key], ended))
                 counted = row["episodes"]
+        for key in row:
+            if key.startswith(OWN_METRICS):
+                own[key].append((row["global_step"], row[key]))
         for key in row if "eval/step" in row else ():
             if key.startswith(("eval/returns/", "eval/held_out/")):
                 _, kind, game = key.split("/", 2)
@@ -146,6 +153,9 @@ def _read_run(folder: RunFolder, name: str, config: Config) -> Run:
         count = int(np.clip(episodes.sum() / EPISODES_IN_BIN, FEWEST_BINS, POINTS))
         curves["frames", game] = binned(frames, score, episodes, count, latest["frames"])
         curves["time", game] = binned(seconds, score, episodes, count, latest["wall_time"])
+    for key, points in own.items():
+        steps, values = np.array(points, float).T
+        curves[key, "+".join(config.games)] = binned(steps, values, np.ones_like(steps))
     if len(speeds) > 1:
         seconds, steps = np.array(speeds, float).T
         spent = np.maximum(np.diff(seconds), 1e-9)

@@ -100,9 +100,11 @@ def _sections(
         ],
         "Each game": [
             *comparing.by_game(summaries),
+            *comparing.info(summaries),
             comparing.overview(summaries),
             notes,
             *figures.by_game(seeds, runs, baselines.values()),
+            figures.own_numbers(seeds),
         ],
         "Baselines": [tables.baseline(*each) for each in enumerate(baselines.values(), 1)],
         "Runs": [

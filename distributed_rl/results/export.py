@@ -5,12 +5,13 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 from distributed_rl.config.evaluation import PlayConfig
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.results.statistics import MEASURES
-from distributed_rl.results.summary import Document
+from distributed_rl.results.summary import SUCCESS, Document
 from distributed_rl.runs import checkpoint, files, tracking
 from distributed_rl.runs.folder import Row
 from distributed_rl.tables import Table, to_csv
@@ -28,6 +29,8 @@ def keep(document: Document, run: Path) -> None:
         for game, each in result["games"].items():
             place = {"step": each["step"], "game": game, "held_out": each["held_out"]}
             rows.append(place | game_cells(each) | {"random": (each["random"] or {}).get("mean")})
+            for key, mean in each.get("info", {}).items():
+                rows.append(place | _estimate(f"info/{key}", mean, each["info_intervals"][key]))
         for group, each in result["aggregate"].items():
             place = {"step": result["step"], "game": f"({group})"}
             rows += [place | _estimate(name, **each[name]) for name in MEASURES]
@@ -62,6 +65,11 @@ def metrics(summary: Document) -> Row:
         row[f"eval/{'held_out' if each['held_out'] else 'returns'}/{each['game']}"] = each["mean"]
     if seen := [each["mean"] for each in played if not each["held_out"]]:
         row["eval/episodic_return"] = sum(seen) / len(seen)
+    infos = [each.get("info", {}) for each in played if not each["held_out"]]
+    for key in sorted({key for info in infos for key in info}):
+        row[f"eval/info/{key}"] = fmean(info[key] for info in infos if key in info)
+    if f"eval/info/{SUCCESS}" in row:
+        row["eval/success_rate"] = row[f"eval/info/{SUCCESS}"]
     if "seen" in summary["aggregate"]:
         row["eval/human_normalized"] = summary["aggregate"]["seen"]["iqm"]["value"]
     return row

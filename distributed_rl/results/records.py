@@ -40,6 +40,8 @@ class Record(NamedTuple):
     truncated: bool
     planned: int
     """How many episodes the evaluation that played it had asked for."""
+    info: dict[str, float] | None = None
+    """The numbers in the `info` of its last step."""
 
 
 def freeze(protocol: Mapping[str, Any]) -> str:
@@ -83,7 +85,8 @@ class Records:
         line = series._asdict() | {"protocol": json.loads(series.protocol), "episode": number}
         try:
             if self._is_writable:
-                self._append(json.dumps(line | record._asdict()).encode())
+                line |= {key: value for key, value in record._asdict().items() if value is not None}
+                self._append(json.dumps(line).encode())
         except OSError as error:
             self._is_writable = False
             logger.warning("Episodes are not kept in %s: %s.", self._file.parent, error.strerror)
@@ -101,5 +104,7 @@ class Records:
 
     def _note(self, line: dict[str, Any]) -> None:
         series = Series(*(line[name] for name in Series._fields))
-        record = Record(*(kind(line[name]) for name, kind in Record.__annotations__.items()))
+        info = {key: float(value) for key, value in dict(line.get("info", {})).items()}
+        played = float(line["score"]), int(line["length"]), bool(line["truncated"])
+        record = Record(*played, int(line["planned"]), info or None)
         self.episodes[series][int(line["episode"])] = record

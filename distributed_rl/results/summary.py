@@ -15,6 +15,7 @@ from distributed_rl.results.records import Record, Series
 
 Document = dict[str, Any]
 GROUPS = {"seen": False, "held_out": True}
+SUCCESS = "is_success"
 MOST_IN_PAIRS = 6  # experiments, beyond which each is compared with the first alone
 
 
@@ -148,7 +149,29 @@ def _figures(seeds: Sequence[Score]) -> Document:
         "run_means": means,
         "returns": returns,
         "lengths": [episode.length for episode in episodes],
+    } | _info(seeds)
+
+
+def _info(seeds: Sequence[Score]) -> Document:
+    """The mean of each of the environment's own numbers, over the episodes that gave it."""
+    by_key = collections.defaultdict(list)
+    for score in seeds:
+        infos = [episode.info or {} for episode in score.episodes]
+        for key in {key for info in infos for key in info}:
+            # An environment may well say nothing of an episode that was no success.
+            given = [info.get(key, 0) for info in infos if key in info or key == SUCCESS]
+            by_key[key].append(given)
+    if SUCCESS in by_key:
+        by_key[SUCCESS] += [[0]] * (len(seeds) - len(by_key[SUCCESS]))
+    means = {key: [float(np.mean(given)) for given in by_key[key]] for key in sorted(by_key)}
+    found: Document = {"info": {key: float(np.mean(each)) for key, each in means.items()}}
+    found["info_intervals"] = {
+        key: statistics.mean_interval(each if len(seeds) > 1 else by_key[key][0])
+        for key, each in means.items()
     }
+    if SUCCESS in means:
+        found["success_rate"] = found["info"][SUCCESS]
+    return found if means else {}
 
 
 def _aggregate(scores: Sequence[Score]) -> Document:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.intervals import Estimate
 from distributed_rl.results.statistics import MEASURES
-from distributed_rl.results.summary import GROUPS, Document, span
+from distributed_rl.results.summary import GROUPS, SUCCESS, Document, span
 from distributed_rl.tables import Table
 
 Summaries = dict[str, Document]
@@ -57,6 +57,26 @@ def by_game(summaries: Summaries) -> Iterator[Table]:
         header = [TITLES[group], *summaries, *(name for name in extras if extras[name])]
         if rows:
             yield Table(f"games-{group}", "Mean raw score.", header, rows)
+
+
+def info(summaries: Summaries) -> Iterator[Table]:
+    """A row for each of each game's own numbers, and a column for each experiment."""
+    cells: dict[tuple[str, str], dict[str, Estimate]] = {}
+    for label, summary in summaries.items():
+        for each in summary["games"].values():
+            game = f"{each['game']} (held out)" if each["held_out"] else each["game"]
+            for key, mean in each.get("info", {}).items():
+                estimate = Estimate(
+                    mean, each["info_intervals"][key], len(each["runs"]) == 1, ",.4g"
+                )
+                name = "success rate" if key == SUCCESS else f"info/{key}"
+                cells.setdefault((game, name), {})[label] = estimate
+    rows = [
+        [*k, *(row.get(label, Estimate(None)) for label in summaries)] for k, row in cells.items()
+    ]
+    if rows:
+        caption = "Means of the numbers that an episode's last step gives in its info."
+        yield Table("info", caption, ["Game", "Number", *summaries], rows, names=2)
 
 
 def aggregates(summaries: Summaries) -> Iterator[Table]:
@@ -142,4 +162,6 @@ def describe_protocol(protocol: Document) -> str:
         text += f"; {EnvConfig.model_construct(**protocol).describe()}"
         if protocol["max_frames"] != (standard := EnvConfig().max_frames):
             text += f". The human and random references had a cap of {standard:,} frames"
+    for key in "kwargs", "wrappers":
+        text += f"; env.{key}={protocol[key]}" if key in protocol else ""
     return f"{text}."

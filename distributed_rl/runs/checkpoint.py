@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,6 +64,7 @@ class Record:
     trained_on: list[str]
     sha256: dict[str, str]
     """By the name of an array file, without its suffix."""
+    earlier_arguments: list[dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Checkpoint:
     network: Arrays
     training_state: Arrays | None
     """The target network and the optimiser. Only a resume needs them."""
+    earlier_arguments: Sequence[dict[str, Any]] = ()
+    """The `env.kwargs` and `env.wrappers` that each ancestor was trained with."""
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
@@ -86,6 +89,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
             "format_version": migration.FORMAT_VERSION,
             "counters": dataclasses.asdict(checkpoint.counters),
             "trained_on": checkpoint.trained_on,
+            "earlier_arguments": checkpoint.earlier_arguments,
             "spec": dataclasses.asdict(checkpoint.spec),
             "config": checkpoint.config.model_dump(mode="json"),
             "sha256": {
@@ -113,6 +117,7 @@ def read(path: Path, training_state: bool = False) -> Checkpoint:
         trained_on=record.trained_on,
         network=part("network"),
         training_state=part("training_state") if training_state else None,
+        earlier_arguments=record.earlier_arguments,
     )
 
 
@@ -120,6 +125,7 @@ def record_of(path: Path) -> Record:
     """All but the arrays of the checkpoint in the folder `path`."""
     files.recover(path.parent)
     stored = read_record(path / RECORD_FILE)
+    stored.setdefault("earlier_arguments", [])  # version 1 had none
     try:
         record = Record(
             config=_config(_typed(stored, "config", dict), stored["format_version"]),
@@ -127,6 +133,7 @@ def record_of(path: Path) -> Record:
             counters=_typed(stored, "counters", Counters),
             trained_on=_typed(stored, "trained_on", list[str]),
             sha256=_typed(stored, "sha256", dict[str, str]),
+            earlier_arguments=_typed(stored, "earlier_arguments", list[dict[str, Any]]),
         )
         _check_counters(stored["counters"])
         if "network" not in record.sha256:

@@ -40,7 +40,8 @@ def group(configs: Mapping[Path, Config]) -> list[Experiment]:
     groups = collections.defaultdict(list)
     for run, config in configs.items():
         groups[tuple(_defining(config).items())].append(run)
-    every = [dict(settings) for settings in groups]
+    unset = {key: "unset" for settings in groups for key, _ in settings}  # as some env.kwargs are
+    every = [unset | dict(settings) for settings in groups]
     names, found = short_names(configs), []
     for settings, runs in zip(every, groups.values(), strict=True):
         own = {k: v for k, v in settings.items() if any(other[k] != v for other in every)}
@@ -57,12 +58,13 @@ def _defining(config: Config) -> dict[str, str]:
     settings = {k: v for k, v in loading.flatten(config.model_dump()).items() if k not in free}
     # Which game a run plays is free, but to share a network among games is another method.
     settings["games"] = sorted(config.games) if len(config.games) > 1 else "one a run"
-    return {key: _as_text(value) for key, value in settings.items()}
+    kwargs = sorted(key for key in settings if key.startswith(loading.KWARGS))
+    return {key: _as_text(settings[key]) for key in dict.fromkeys([*kwargs, *settings])}
 
 
 def _as_text(value: Any) -> str:
     if isinstance(value, list):
-        return "+".join(map(str, value))
+        return "+".join(map(str, value)) or "none"
     return "unset" if value is None else str(value)
 
 

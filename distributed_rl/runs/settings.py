@@ -28,10 +28,12 @@ def resolve(sources: Sequence[loading.Source]) -> Config:
 
 def check_resumable(place: str | Path, trained: Config, wanted: Config) -> None:
     before, after = loading.flatten(trained.model_dump()), loading.flatten(wanted.model_dump())
+    if trained.env.image_stack == wanted.env.image_stack:  # version 1 always stored a number
+        after["env.frame_stack"] = before["env.frame_stack"]
     changes = [
-        f"{key} ({before[key]} → {after[key]})"
-        for key in before
-        if before[key] != after[key] and key not in MAY_CHANGE
+        f"{key} ({before.get(key, 'unset')} → {after.get(key, 'unset')})"
+        for key in before | after
+        if before.get(key, ...) != after.get(key, ...) and key not in MAY_CHANGE
     ]
     if changes:
         raise InputError(

@@ -24,7 +24,15 @@ class Snapshot(NamedTuple):
 
 
 class Storage:
-    def __init__(self, run: Path, config: Config, spec: Spec, trained_on: list[str]) -> None:
+    def __init__(
+        self,
+        run: Path,
+        config: Config,
+        spec: Spec,
+        trained_on: list[str],
+        earlier_arguments: Sequence[dict] = (),
+    ) -> None:
+        self._earlier_arguments = earlier_arguments
         self._run, self._config, self._spec, self._trained_on = run, config, spec, trained_on
         self.replay = SavedReplay(
             run, spec, math.ceil(config.replay.capacity / config.segment_steps)
@@ -57,6 +65,7 @@ class Storage:
             self._trained_on,
             snapshot.network,
             snapshot.training_state,
+            self._earlier_arguments,
         )
         try:
             self._write(saved, priorities)

@@ -73,7 +73,8 @@ class Writer:
         row |= {k: wandb.Table(v[0], v[1:]) for k, v in row.items() if isinstance(v, list)}
         for key in row.keys() - self._defined:
             axis = "eval/step" if key.startswith("eval/") else COPIES.get(key, "global_step")
-            self._run.define_metric(key, "episode" if "episode" in row else axis)
+            if "*" not in key:  # as a user's own key may have, and W&B takes it for a pattern
+                self._run.define_metric(key, "episode" if "episode" in row else axis)
             self._defined.add(key)
         self._run.log(row)  # with no `step`: W&B would drop the rows that a resume plays again
 

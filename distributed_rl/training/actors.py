@@ -28,6 +28,7 @@ from distributed_rl.training.layout import Layout, WorkerPlan
 
 WITH_PAYLOAD = {"collect", "sample", "train_on", "weights", "snapshot", "priorities"}
 """The methods with two results. The second is large, and the driver only passes it on."""
+ANSWER_SECONDS = 1  # a slow worker answers this often, so that it is not taken for dead
 
 
 class Host:
@@ -60,10 +61,17 @@ class Worker(Host):
     ) -> None:
         gymnasium.registry.update(registrations)
         device = _prepare(config, seed, cuda=plan.gpus > 0)
-        self._worker = worker.Worker(config, spec, plan.games, seed, device, plan.threads, packed)
+        self._worker = worker.Worker(
+            config, spec, plan.games, seed, device, plan.threads, packed, plan.overlap
+        )
 
-    def collect(self, *arguments: Any) -> tuple[worker.WorkerReport, Segments]:
-        return self._worker.collect(*arguments)
+    def collect(
+        self, epsilon: np.ndarray, max_steps: int, version: int, weights: Weights | None
+    ) -> tuple[worker.WorkerReport, Segments] | tuple[worker.Unfinished, None]:
+        self._worker.load(version, weights)
+        if unfinished := self._worker.play(epsilon, ANSWER_SECONDS):
+            return unfinished, None
+        return self._worker.collect(epsilon, max_steps, version, None)
 
 
 class _ShardHost(Host):

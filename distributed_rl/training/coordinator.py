@@ -43,8 +43,8 @@ class Coordinator:
         config, counters = start.config, start.counters
         self._config, self._start = config, counters
         self._spec, self._layout, self._fleet, self._outputs = spec, layout, fleet, outputs
-        self._began = began
-        self._supervisor = supervisor = Supervisor(config, fleet, counters)
+        self._began = self._last_word = began
+        self._supervisor = supervisor = Supervisor(config, fleet, counters, layout.worker_seconds)
         self._cluster = ClusterSize(config, layout, fleet, supervisor)
         self._limiter = RateLimiter(config, counters)
         self._metrics = Metrics(config, spec, counters, fleet.now())
@@ -95,9 +95,8 @@ class Coordinator:
         config, layout = self._config, self._layout
         if self._cluster.check() and not config.deterministic:
             nodes = allowance(config, self._supervisor.nodes)
-            self._workers.grow(
-                plan_workers(config, self._spec, nodes, layout.cuda, layout.shard_capacity, False)
-            )
+            sizes = (layout.cuda, layout.shard_capacity, False, layout.cost)
+            self._workers.grow(plan_workers(config, self._spec, nodes, *sizes))
 
     # Routing events.
 
@@ -202,6 +201,16 @@ class Coordinator:
         is_playing = self._shards.ready and self._limiter.steps < self._config.total_steps
         if is_time and is_playing and (row := self._row()):
             self._outputs.log(row)
+        elif self._workers.unfinished_steps:
+            self._log_slow_play()
+
+    def _log_slow_play(self) -> None:
+        """A step counts once it is in replay, and a slow environment's take long to get there."""
+        silence = self._fleet.now() - max(self._last_word, self._metrics.since)
+        if silence >= self._config.log_period_seconds:
+            self._last_word = self._fleet.now()
+            steps = sum(self._workers.unfinished_steps.values())
+            logger.info("%s steps played towards the next segments.", f"{steps:,}")
 
     def _row(self) -> Row | None:
         if not self._metrics.has_news:

@@ -41,8 +41,9 @@ class Call:
 
 
 class Fault(NamedTuple):
-    kind: Literal["raised", "died", "call"]
-    """`call`: the actor is fine, but an argument went down with another node."""
+    kind: Literal["raised", "died", "call", "data"]
+    """`call`: the actor is fine, but an argument went down with another node. `data`: an
+    environment gave what nothing can be learned from."""
     summary: str
     details: str = ""
 

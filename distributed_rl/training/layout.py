@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rich import filesize
 
 from distributed_rl.config.training import MAX_WORKERS, Config
+from distributed_rl.envs.probe import StepCost
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
 from distributed_rl.replay.packing import MAX_FRAME_BYTES
@@ -25,6 +26,10 @@ MAX_DEFAULT_SHARDS = 8  # each costs the driver two calls for every draw
 LEARNER_GPU_SHARE = 0.85
 # A CPU learner's cost for one sample, relative to a worker's cost for one step.
 LEARNER_COST = 0.4
+COSTLY_STEP_SECONDS = 1e-3  # of a core; beyond it, the learner's share of the work shrinks
+ROUND_SECONDS = 2  # that a slow worker's segments should take to fill, where it can be helped
+PATIENCE = 10  # times what a worker's slowest tick was measured to take
+QUICK = StepCost()
 MULTIPLICATIONS_PER_THREAD = 2**25  # in an MLP's forward pass; less is not worth waking one for
 
 
@@ -34,6 +39,8 @@ class WorkerPlan(NamedTuple):
     threads: int
     cpus: float
     gpus: float
+    overlap: bool = False
+    """Whether its Gymnasium environments step side by side."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +52,13 @@ class Layout:
     shard_capacity: int
     replay_bytes: float
     workers: list[WorkerPlan]
+    cost: StepCost = QUICK
+
+    @property
+    def worker_seconds(self) -> float:
+        """What a worker may need to answer, on top of `cluster.call_timeout_seconds`."""
+        in_turn = max(1 if worker.overlap else len(worker.games) for worker in self.workers)
+        return PATIENCE * (in_turn * self.cost.seconds + self.cost.longest_seconds)
 
     def describe(self) -> str:
         envs = sum(len(worker.games) for worker in self.workers)
@@ -56,7 +70,9 @@ class Layout:
         )
 
 
-def plan(config: Config, spec: Spec, nodes: list[Node], local: bool) -> Layout:
+def plan(
+    config: Config, spec: Spec, nodes: list[Node], local: bool, cost: StepCost = QUICK
+) -> Layout:
     """`local` says that `nodes` is all that there will ever be."""
     nodes = allowance(config, nodes)
     learners, gpus = config.learner.count, sum(math.ceil(node.gpus) for node in nodes)
@@ -65,25 +81,26 @@ def plan(config: Config, spec: Spec, nodes: list[Node], local: bool) -> Layout:
         raise InputError(f"the learners need {learners} GPU(s), and this machine has {gpus}")
     shard_actors, replay_bytes = _place_replay(config, spec, nodes, cuda)
     capacity = math.ceil(config.replay.capacity / (shard_actors or learners))
-    workers = plan_workers(config, spec, nodes, cuda, capacity, local)
+    workers = plan_workers(config, spec, nodes, cuda, capacity, local, cost)
     largest = max(len(worker.games) for worker in workers)
     if largest > math.ceil(capacity / config.segment_steps):
         raise InputError(
             f"a worker's {largest} environments send {largest * config.segment_steps} steps at "
             f"once, and a shard holds {capacity}: raise replay.capacity or lower workers.envs"
         )
-    return Layout(cuda, shard_actors, capacity, replay_bytes, workers)
+    return Layout(cuda, shard_actors, capacity, replay_bytes, workers, cost)
 
 
 def useful_threads(config: Config, spec: Spec) -> float:
     """The most threads that make a CPU learner faster."""
-    if spec.pixels or config.network.own_trunk:
+    if spec.pixels or config.network.own_trunk or any(p.kind == "grid" for p in spec.parts):
         return math.inf
     width = config.network.hidden_units(spec.pixels)
+    inputs = spec.stack * spec.frame_bytes // 4
     rows = config.learner.batch_size * (
         config.network.quantile_count if config.network.head == "iqn" else 1
     )
-    return max(1, rows * width * (width + spec.frame_shape[0]) // MULTIPLICATIONS_PER_THREAD)
+    return max(1, rows * width * (width + inputs) // MULTIPLICATIONS_PER_THREAD)
 
 
 def gpu_share(config: Config) -> float:
@@ -107,13 +124,22 @@ def allowance(config: Config, nodes: list[Node]) -> list[Node]:
 
 
 def plan_workers(
-    config: Config, spec: Spec, nodes: list[Node], cuda: bool, shard_capacity: int, local: bool
+    config: Config,
+    spec: Spec,
+    nodes: list[Node],
+    cuda: bool,
+    shard_capacity: int,
+    local: bool,
+    cost: StepCost = QUICK,
 ) -> list[WorkerPlan]:
     settings, cpus = config.workers, sum(node.cpus for node in nodes)
+    overlap = cost.waits if settings.overlap is None else settings.overlap and not spec.atari
+    # The layout of a deterministic run may not depend on a clock.
+    cost = QUICK if config.deterministic else cost._replace(waits=overlap)
     slots = [
         slot
         for rank, node in enumerate(nodes)
-        for slot in _slots(config, spec, node, cuda, has_learner=rank < config.learner.count)
+        for slot in _slots(config, spec, node, cuda, cost, has_learner=rank < config.learner.count)
     ]
     fewest = math.ceil(len(config.games) / settings.envs) if settings.envs else 1
     count = settings.count or min(max(len(slots), fewest), MAX_WORKERS)
@@ -123,9 +149,9 @@ def plan_workers(
     extra = slots[0] if like_the_first else (settings.threads or 1, False)
     slots = (slots + [extra] * count)[:count]
 
-    most = max(1, shard_capacity // config.segment_steps // 16)  # a round fills 1/16 of a shard
     sizes = [
-        settings.envs or min(64 if on_gpu or not spec.pixels else 32, most) for _, on_gpu in slots
+        settings.envs or _envs_in_worker(config, spec, on_gpu, shard_capacity, cost)
+        for _, on_gpu in slots
     ]
     if not settings.envs:  # a few more, so that every game has the same number
         for number in range(-sum(sizes) % len(config.games)):
@@ -137,14 +163,29 @@ def plan_workers(
     gpus = _round_down((1 - LEARNER_GPU_SHARE) * gpu_share(config) / max(gpu_workers, 1))
     return [
         WorkerPlan(
-            sorted(itertools.islice(games, size)), threads, min(threads, most_cpus), gpus * on_gpu
+            sorted(itertools.islice(games, size)),
+            threads,
+            min(threads, most_cpus),
+            gpus * on_gpu,
+            overlap,
         )
         for size, (threads, on_gpu) in zip(sizes, slots, strict=True)
     ]
 
 
+def _envs_in_worker(
+    config: Config, spec: Spec, on_gpu: bool, shard_capacity: int, cost: StepCost
+) -> int:
+    usual = 64 if on_gpu or cost.waits or not spec.pixels else 32
+    # A round fills 1/16 of a shard; or 1/4, where each further environment is further speed.
+    room = shard_capacity // config.segment_steps // (4 if cost.waits else 16)
+    tick_seconds = max(ROUND_SECONDS / config.segment_steps, cost.seconds)
+    seconds_each = cost.cpu_seconds if cost.waits else cost.seconds
+    return max(1, int(min(usual, room, tick_seconds / seconds_each if seconds_each else usual)))
+
+
 def _slots(
-    config: Config, spec: Spec, node: Node, cuda: bool, has_learner: bool
+    config: Config, spec: Spec, node: Node, cuda: bool, cost: StepCost, has_learner: bool
 ) -> list[tuple[int, bool]]:
     """The workers that a node has room for: each one's threads, and whether it uses the GPU."""
     cores, threads = node.cpus, config.workers.threads
@@ -154,8 +195,9 @@ def _slots(
         slots = [(pool, True)] * min(int(cores) // pool, WORKERS_PER_GPU)
         cores -= pool * len(slots)
     if has_learner:
-        learner_share = 1 - 1 / (1 + LEARNER_COST * config.replay.samples_per_step)
-        cores -= 1 if cuda else max(1, cores * learner_share)
+        slowness = max(1, cost.cpu_seconds / COSTLY_STEP_SECONDS)
+        learner_share = 1 - 1 / (1 + LEARNER_COST * config.replay.samples_per_step / slowness)
+        cores -= 1 if cuda else max(1 / slowness, cores * learner_share)
     return slots + [(threads or 1, False)] * max(0, round(cores) // (threads or 1))
 
 

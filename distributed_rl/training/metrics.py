@@ -8,6 +8,7 @@ import numpy as np
 from distributed_rl.agent.learner import LearnerReport
 from distributed_rl.agent.worker import WorkerReport
 from distributed_rl.config.training import Config
+from distributed_rl.envs.gym import MAX_INFO_KEYS
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.shard import ShardStatus
 from distributed_rl.runs.checkpoint import Counters
@@ -15,6 +16,7 @@ from distributed_rl.runs.folder import Row
 
 RECENT_EPISODES = 50
 LADDER_BANDS = 8
+RESTARTED = ("worker", "shard", "learner", "env")
 
 
 def has_reached(goal: float | None, recent_returns: list[float]) -> bool:
@@ -34,6 +36,7 @@ class Metrics:
         self._sums: dict[str, float] = collections.defaultdict(float)
         self._counts: dict[str, float] = collections.defaultdict(float)
         self._seconds: dict[str, float] = collections.defaultdict(float)
+        self._info_keys: set[str] = set()
         self._steps = self._updates = 0
         self.episodes, self.recent_returns = start.episodes, list(start.recent_returns)
         self.since = now
@@ -59,6 +62,10 @@ class Metrics:
             self._mean("charts/episodic_return", episode.score)
             self._mean("charts/episodic_length", episode.steps)
             self._mean(f"returns/{episode.game}", episode.score)
+            for key, value in (episode.info or {}).items():
+                if key in self._info_keys or len(self._info_keys) < MAX_INFO_KEYS:
+                    self._info_keys.add(key)
+                    self._mean(f"info/{key}", value)
             if self._config.exploration.kind == "ladder":
                 band = self._bands[np.abs(self._bands - episode.epsilon).argmin()]
                 self._mean(f"returns_by_epsilon/{band:.2g}", episode.score)
@@ -93,9 +100,7 @@ class Metrics:
             "replay/samples_per_step": updates * self._config.learner.batch_size / max(steps, 1),
             "workers/count": workers,
             **self._time_metrics(seconds, workers, len(shards)),
-            **{
-                f"restarts/{k}": counters.restarts.get(k, 0) for k in ("worker", "shard", "learner")
-            },
+            **{f"restarts/{kind}": counters.restarts.get(kind, 0) for kind in RESTARTED},
         }
         if counters.recent_returns:
             row["charts/recent_return"] = float(np.mean(counters.recent_returns))

@@ -12,6 +12,7 @@ import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from distributed_rl.errors import BadDataError
 from distributed_rl.runs.storage import Storage
 from distributed_rl.training import actors, nodes
 from distributed_rl.training.fleet import Actor, Call, Fault, Reply
@@ -98,6 +99,8 @@ def _fault(error: BaseException) -> Fault:
     cause = getattr(error, "cause", None) or error
     if isinstance(cause, exceptions.ObjectLostError | exceptions.GetTimeoutError):
         return Fault("call", f"lost an argument ({type(cause).__name__})")
+    if isinstance(cause, BadDataError):
+        return Fault("data", str(cause))
     if isinstance(cause, exceptions.RayError):
         return Fault("died", f"was lost ({type(cause).__name__})", str(error))
     # A learner may notice that another has died before Ray does. That is no bug of its own.

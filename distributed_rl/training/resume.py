@@ -2,11 +2,11 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 
 from distributed_rl.agent.network import check_network
-from distributed_rl.agent.user_objective import try_objective
 from distributed_rl.config.training import Config
-from distributed_rl.envs.spec import Spec
+from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.errors import InputError
 from distributed_rl.games import is_held_out
 from distributed_rl.runs import artifacts, checkpoint, files
@@ -25,25 +25,30 @@ class Start:
     counters: Counters
     trained_on: list[str]
     snapshot: Snapshot
+    earlier_arguments: Sequence[dict] = ()
 
 
-def start(config: Config, spec: Spec, folder: RunFolder) -> Start:
+def start(config: Config, folder: RunFolder) -> tuple[Start, Spec]:
     """The caller holds the folder's lock."""
     if saved := latest_whole_checkpoint(folder):
         check_resumable(folder.path, saved.config, config)
-        _check_fits(saved, config, spec, "the run's checkpoint")
-        try_objective(config, spec, saved.training_state)
+        spec = _spec_that_fits(saved, config, "the run's checkpoint")
         snapshot = Snapshot(saved.counters.updates, saved.network, saved.training_state)
-        return Start(config, folder, saved.counters, saved.trained_on, snapshot)
+        earlier = saved.earlier_arguments
+        return Start(config, folder, saved.counters, saved.trained_on, snapshot, earlier), spec
     if not config.init_from:
-        return Start(config, folder, Counters(), config.games, Snapshot(0))
+        spec = describe(config.games, config.env)
+        return Start(config, folder, Counters(), config.games, Snapshot(0)), spec
 
     parent = checkpoint.read(artifacts.resolve(config.init_from))
-    _check_fits(parent, config, spec, f"init_from={config.init_from}")
+    spec = _spec_that_fits(parent, config, f"init_from={config.init_from}")
+    if config.env.frame_stack not in (None, spec.stack):
+        raise InputError(f"init_from={config.init_from} needs --env.frame_stack={spec.stack}")
     if seen := [game for game in config.held_out if not is_held_out(game, parent.trained_on)]:
         raise InputError(f"{', '.join(seen)} cannot be held out: {config.init_from} trained on it")
     trained_on = list(dict.fromkeys(parent.trained_on + config.games))
-    return Start(config, folder, Counters(), trained_on, Snapshot(0, parent.network))
+    earlier = [*parent.earlier_arguments, parent.config.env.arguments]
+    return Start(config, folder, Counters(), trained_on, Snapshot(0, parent.network), earlier), spec
 
 
 def latest_whole_checkpoint(folder: RunFolder) -> Checkpoint | None:
@@ -65,7 +70,8 @@ def latest_whole_checkpoint(folder: RunFolder) -> Checkpoint | None:
     return None
 
 
-def _check_fits(saved: Checkpoint, config: Config, spec: Spec, name: str) -> None:
+def _spec_that_fits(saved: Checkpoint, config: Config, name: str) -> Spec:
+    spec = describe(config.games, config.env, like=saved.spec)
     if saved.spec != spec:
         raise InputError(f"{name} cannot play {config.games[0]}: it has {saved.spec}, not {spec}")
     theirs, ours = saved.config.network.model_dump(), config.network.model_dump()
@@ -74,3 +80,4 @@ def _check_fits(saved: Checkpoint, config: Config, spec: Spec, name: str) -> Non
     ]:
         raise InputError(f"{name} has another network; it needs {' '.join(differences)}")
     check_network(config, spec, saved.network)
+    return spec

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,18 @@ from distributed_rl.agent.network import check_network
 from distributed_rl.agent.user_objective import try_objective
 from distributed_rl.config.loading import Source
 from distributed_rl.config.training import Config
-from distributed_rl.envs.spec import Spec, describe
-from distributed_rl.errors import InputError, RunError
+from distributed_rl.envs.probe import Probe, probe
+from distributed_rl.envs.spec import Spec
+from distributed_rl.errors import InputError, RunError, one_line
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
 from distributed_rl.runs import checkpoint, mirror
 from distributed_rl.runs.folder import Row, RunFolder
 from distributed_rl.runs.saved_replay import Contents
 from distributed_rl.runs.settings import resolve
 from distributed_rl.runs.storage import Storage
+from distributed_rl.runs.unused import refuse_unused, unused
 from distributed_rl.signals import signals
-from distributed_rl.training import layout, nodes, resume
+from distributed_rl.training import description, layout, nodes, resume
 from distributed_rl.training.coordinator import Coordinator
 from distributed_rl.training.outputs import open_outputs
 from distributed_rl.training.ray_fleet import RayFleet
@@ -58,18 +61,9 @@ def train(
     """
     began = time.monotonic()
     resolved = resolve([*config, settings])
-    spec = describe(resolved.games, resolved.env)
-    for game in resolved.held_out:
+    for game in resolved.games + resolved.held_out:
         games.check(game)
-    check_network(resolved, spec)
-    try_objective(resolved, spec)
     _check_updates_are_due(resolved)
-    local = ray_session.is_local(resolved.address)
-    plan = (
-        layout.plan(resolved, spec, [nodes.this_machine(resolved.learner.device)], local=True)
-        if local
-        else None
-    )
 
     label = resolved.games[0] if len(resolved.games) == 1 else f"{len(resolved.games)}-games"
     folder = RunFolder(resolved.run_dir) if resolved.run_dir else RunFolder.fresh(label)
@@ -77,15 +71,19 @@ def train(
     with folder.lock():
         if resolved.mirror:
             mirror.restore(folder, resolved.mirror)
-        start = resume.start(resolved, spec, folder)
+        start, spec = resume.start(resolved, folder)
         counters = start.counters
+        if not counters.steps:
+            refuse_unused([*config, settings], unused(resolved, spec))
+        check_network(resolved, spec)
+        try_objective(resolved, spec, start.snapshot.training_state)
         if counters.is_complete(resolved):
             if not counters.updates:
                 raise RunError(f"{folder.path} reached total_steps with no update made: raise it")
             logger.info("%s has already reached total_steps=%s.", folder.path, resolved.total_steps)
             stopped_by = _finish_evaluation(start, on_row) or "total_steps"
         else:
-            stopped_by, counters = _run(start, spec, plan, began, on_row)
+            stopped_by, counters = _run(start, spec, began, on_row)
 
     recent, saved = counters.recent_returns, checkpoint.all_in(folder.path)
     return TrainResult(
@@ -110,15 +108,18 @@ def _check_updates_are_due(config: Config) -> None:
 def _run(
     start: resume.Start,
     spec: Spec,
-    plan: layout.Layout | None,
     began: float,
     on_row: Callable[[Row], None],
 ) -> tuple[str, checkpoint.Counters]:
     config, folder, steps = start.config, start.folder, start.counters.steps
+    probed = None if spec.atari else _probe(config, spec)
+    cost, plan = probed.cost if probed else layout.QUICK, None
+    if ray_session.is_local(config.address):  # a run that cannot fit is refused before Ray starts
+        plan = layout.plan(config, spec, [nodes.this_machine(config.learner.device)], True, cost)
     with signals() as interrupted, ray_session.connect(config.address):
         if plan is None:
             live = nodes.with_gpu_memory(nodes.survey(), config.cluster.start_timeout_seconds)
-            plan = layout.plan(config, spec, live, local=False)
+            plan = layout.plan(config, spec, live, False, cost)
         folder.write_config(config)
         folder.rewind(steps)
         logger.info(
@@ -126,8 +127,11 @@ def _run(
         )
         protocol = f": {config.env.describe()}" if spec.atari else ""
         logger.info("Playing %s%s.", ", ".join(config.games), protocol)
+        if probed:
+            logger.info("%s", description.of_input(config, spec, probed.game))
+            logger.info("%s", description.of_cost(cost, plan.workers[0].overlap))
         logger.info("Layout: %s.", plan.describe())
-        storage = Storage(folder.path, config, spec, start.trained_on)
+        storage = Storage(folder.path, config, spec, start.trained_on, start.earlier_arguments)
         replay = storage.replay.open(steps) if steps else Contents()
         try:
             with (
@@ -140,6 +144,16 @@ def _run(
             saved = checkpoint.all_in(folder.path)
             last = f"The last good checkpoint is {saved[-1]}" if saved else "There is no checkpoint"
             raise RunError(f"{error}\n{last}.") from error
+
+
+def _probe(config: Config, spec: Spec) -> Probe:
+    try:
+        return probe(config.games, config.env, spec)
+    except InputError:
+        raise
+    except Exception as error:
+        details = "".join(traceback.format_exception(error)).rstrip()
+        raise RunError(f"the environment keeps raising {one_line(error)}\n{details}") from None
 
 
 def _finish_evaluation(start: resume.Start, on_row: Callable[[Row], None]) -> str | None:

@@ -3,7 +3,7 @@
 import collections
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,17 @@ LOST = "lost"
 BUILD_SECONDS = 300  # on top of the call timeout: ROMs load at about 10 a second
 LONGEST_TICK_SECONDS = 1  # any longer between two polls, and the driver itself was held up
 MAX_FAILURES = {"raised": 3, "died": 6}  # a death may be a preemption, and an exception is a bug
+ENVIRONMENT_ERRORS_SHOWN = 4  # after these, one whenever their count has doubled
 
 
 class Supervisor:
     """Every call gets exactly one reply, with a fault if it was lost."""
 
-    def __init__(self, config: Config, fleet: Fleet, start: Counters) -> None:
+    def __init__(
+        self, config: Config, fleet: Fleet, start: Counters, worker_seconds: float = 0
+    ) -> None:
+        """`worker_seconds` is how much longer than the others a worker may take to answer."""
+        self._worker_seconds = worker_seconds
         self._config, self._fleet, self._first_step = config, fleet, start.steps
         self.now = 0.0
         """Seconds in which the driver was listening. Every timeout goes by this clock."""
@@ -133,6 +138,14 @@ class Supervisor:
     def of_kind(self, kind: Kind) -> list[Actor]:
         return [actor for actor in self.pools if actor.kind == kind]
 
+    def environments_failed(self, errors: Sequence[str]) -> None:
+        """Their worker has made them anew."""
+        for error in errors:
+            self.restarts["env"] += 1
+            count = self.restarts["env"]
+            if count <= ENVIRONMENT_ERRORS_SHOWN or count.bit_count() == 1:
+                logger.warning("%s; dropping that episode (%s so far).", error, f"{count:,}")
+
     def worker_progressed(self, index: int) -> None:
         """Its steps are in replay, so its earlier failures no longer count."""
         self._failures.pop(("worker", index), None)
@@ -149,6 +162,10 @@ class Supervisor:
     def _receive(self, reply: Reply) -> None:
         call, actor, fault = reply.call, reply.call.actor, reply.fault
         self._heard[actor] = self.now
+        if fault and fault.kind == "data":
+            self._fatal, self._is_stopping = fault.summary, True
+            self.kill(actor)
+            return
         if fault and (fault.kind != "call" or actor.state != "ready"):
             if actor is not self.storage:
                 self.lose(actor, fault if fault.kind == "raised" else fault._replace(kind="died"))
@@ -166,7 +183,8 @@ class Supervisor:
         patience = {"placed": timeout + BUILD_SECONDS, "ready": timeout}
         for actor in list(self.pools):
             is_awaited = self._calls[actor] and actor.state in patience
-            if is_awaited and self.now - self._heard[actor] > patience[actor.state]:
+            extra = self._worker_seconds if actor.kind == "worker" else 0
+            if is_awaited and self.now - self._heard[actor] > patience[actor.state] + extra:
                 reason = f"gave no answer in cluster.call_timeout_seconds={timeout:g}"
                 self.lose(actor, Fault("died", reason))
                 if actor.kind == "learner":

@@ -1,18 +1,26 @@
 """The pool of workers: keeps each one supplied with its ε and fresh weights."""
 
 import collections
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distributed_rl.agent import exploration
+from distributed_rl.agent.worker import Unfinished
 from distributed_rl.config.training import Config
-from distributed_rl.envs.spec import Spec, registrations
+from distributed_rl.envs.spec import Spec
+from distributed_rl.games import registrations
 from distributed_rl.training.events import Cancelled, Event, Played, Rollout, WeightsLost
 from distributed_rl.training.fleet import Actor, Reply
 from distributed_rl.training.layout import Layout, WorkerPlan
 from distributed_rl.training.rate_limiter import Ticket
 from distributed_rl.training.supervisor import LOST, Supervisor
+
+
+class _Order(NamedTuple):
+    ticket: Ticket
+    epsilon: np.ndarray
+    version: int
 
 
 class Workers:
@@ -27,6 +35,8 @@ class Workers:
         """In one call of every worker that is ready."""
         self.busy_threads: collections.Counter[str | None] = collections.Counter()
         """By node."""
+        self.unfinished_steps: dict[Actor, int] = {}
+        """Played by slow workers, towards segments that are not yet full."""
 
     def grow(self, plans: list[WorkerPlan]) -> None:
         """Starts those of `plans` that come after the workers we have."""
@@ -45,8 +55,7 @@ class Workers:
         self.busy_threads[worker.node] += self.plans[worker.index].threads
         version, arrays = weights
         news = None if self.versions[worker] == version else arrays
-        arguments = (self._epsilon(worker.index, step), ticket.steps, version, news)
-        self._supervisor.call(self, worker, "collect", *arguments, note=ticket)
+        self._collect(worker, _Order(ticket, self._epsilon(worker.index, step), version), news)
 
     def handle(self, reply: Reply) -> list[Event]:
         worker, method = reply.call.actor, reply.call.method
@@ -68,8 +77,17 @@ class Workers:
             self.idle.append(worker)
         return []
 
+    def _collect(self, worker: Actor, order: _Order, weights: Any) -> None:
+        arguments = (order.epsilon, order.ticket.steps, order.version, weights)
+        self._supervisor.call(self, worker, "collect", *arguments, note=order)
+
     def _collected(self, reply: Reply) -> list[Event]:
-        worker, ticket = reply.call.actor, reply.call.note
+        worker, ticket = reply.call.actor, reply.call.note.ticket
+        if isinstance(reply.result, Unfinished):
+            self.unfinished_steps[worker] = reply.result.steps
+            self._collect(worker, reply.call.note, None)
+            return []
+        self.unfinished_steps.pop(worker, None)
         self.busy_threads[worker.node] -= self.plans[worker.index].threads
         if reply.fault and reply.fault.kind != "call":
             return [Cancelled(ticket)]
@@ -77,6 +95,7 @@ class Workers:
         if reply.fault:
             return [Cancelled(ticket), WeightsLost()]
         self.versions[worker] = reply.result.weights_version
+        self._supervisor.environments_failed(reply.result.errors)
         return [Played(Rollout(ticket, worker.index, reply.result, reply.payload))]
 
     def _epsilon(self, index: int, step: int) -> np.ndarray:

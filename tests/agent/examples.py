@@ -127,3 +127,13 @@ class AveragesEarly(Objective):
 class HasNoGradient(Objective):
     def forward(self, batch, online, target):
         return Loss(batch.reward, batch.reward)
+
+
+class ByName(nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+        self.shapes = shapes
+
+    def forward(self, parts):
+        assert {name: part.shape[1:] for name, part in parts.items()} == self.shapes
+        return torch.cat([part.flatten(1)[:, :4] for part in parts.values()], 1)

@@ -57,6 +57,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, data):
         ("replay.capacity: 100", "learning would never start"),
         ("total_steps: 100", "learning would never start"),
         ("games: pong\nheld_out: PongNoFrameskip-v4", "pong cannot be in both"),
+        ("", "holds no settings"),
+        ("# lr: 1\nlearner:\n", "holds no settings"),
         ("#" * 1_000_001, "over the limit"),
     ],
     ids=lambda value: str(value)[:30],

@@ -5,16 +5,17 @@ import pytest
 import torch
 from scipy import stats
 
+from distributed_rl.envs.observations import Part
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.replay import packing
 from distributed_rl.replay.batch import join, split_draws
-from distributed_rl.replay.segments import MIN_PRIORITY, Segments, SegmentWriter
+from distributed_rl.replay.segments import ACTION_MASK, MIN_PRIORITY, Segments, SegmentWriter
 from distributed_rl.replay.shard import Shard
 
 CPU = torch.device("cpu")
 
 
-def play(rng, spec, config, envs, rounds, end_chance):
+def play(rng, spec, config, envs, rounds, end_chance, masked=False, failure_chance=0):
     """Random episodes. Returns the segments, and the naive transitions by their frame's number."""
     n_step, gamma = config.learner.n_step, config.learner.gamma
     legal = rng.random((envs, spec.actions)) < 0.7
@@ -22,15 +23,18 @@ def play(rng, spec, config, envs, rounds, end_chance):
     episodes, current = [], [None] * envs
     last, number, cuts = np.ones(envs, bool), 0, []
     while len(cuts) < rounds:
-        fresh = last
+        failed = ~last & (rng.random(envs) < failure_chance) if failure_chance else last & False
+        writer.abandon(np.flatnonzero(failed))
+        fresh = last | failed
         frames = rng.integers(0, rng.choice([2, 256]), (envs, *spec.frame_shape), np.uint8)
         reward = np.where(fresh, 0, rng.normal(size=envs))
         last = ~fresh & (rng.random(envs) < end_chance)
         terminal = ~fresh & (rng.random(envs) < np.where(last, 0.5, 0.05))  # else: a lost life
         for env in range(envs):
             number += 1
-            frames[env, 0, 0, :4] = list(number.to_bytes(4, "little"))
-        observation = writer.observe(frames, reward, terminal, last)
+            frames[env].flat[:4] = list(number.to_bytes(4, "little"))
+        facts = {ACTION_MASK: legal & (rng.random(legal.shape) < 0.7)} if masked else {}
+        observation = writer.observe(frames, reward, terminal, last, **facts)
         action, q = rng.integers(spec.actions, size=envs), rng.normal(size=(envs, spec.actions))
         writer.act(action, q)
         for env in range(envs):
@@ -39,7 +43,8 @@ def play(rng, spec, config, envs, rounds, end_chance):
                 episodes.append(current[env])
             current[env].append(
                 {"frame": frames[env], "reward": reward[env], "terminal": terminal[env]}
-                | {"action": action[env], "q": q[env], "seen": observation[env], "env": env}
+                | {"action": action[env], "q": q[env], "seen": observation[env]}
+                | {"legal": facts.get(ACTION_MASK, legal)[env]}
             )
         if writer.full:
             cuts.append(writer.cut())
@@ -63,14 +68,15 @@ def play(rng, spec, config, envs, rounds, end_chance):
                 "reward": total,
                 "discount": discount,
                 "next_observation": np.array(padded[end : end + spec.stack]),
-                "legal": legal[tick["env"]],
+                "legal": tick["legal"],
+                "next_legal": ticks[end]["legal"],
                 "error": total + discount * ticks[end]["q"].max() - tick["q"][tick["action"]],
             }
     return cuts, naive
 
 
 def number_of(frame):
-    return int.from_bytes(bytes(np.asarray(frame)[0, 0, :4]), "little")
+    return int.from_bytes(bytes(np.ravel(np.asarray(frame))[:4]), "little")
 
 
 def small(configure, **overrides):
@@ -87,8 +93,12 @@ def test_every_sample_equals_the_naive_replays(configure, seed):
         {"learner.n_step": int(rng.integers(1, 7)), "learner.gamma": 0.9},
         {"replay.segment_steps": slots, "replay.priority_exponent": 0},
     )
-    spec = Spec((1, 3, 16), int(rng.integers(1, 5)), 3, atari=False)
-    cuts, naive = play(rng, spec, config, envs, 25, end_chance=rng.choice([0.03, 0.3, 1.0]))
+    spec = Spec((1, 3, 16), int(rng.integers(1, 5)), 3, atari=seed % 3 == 0)
+    if seed % 3 == 2:
+        parts = (Part("speed", "vector", (2,), "float32"), Part("eye", "image", (1, 4, 9), "uint8"))
+        spec = Spec((44,), spec.stack, 3, atari=False, parts=parts)
+    faults = {} if spec.atari else {"masked": seed % 5 > 0, "failure_chance": 0.1}
+    cuts, naive = play(rng, spec, config, envs, 25, rng.choice([0.03, 0.3, 1.0]), **faults)
     shard = Shard(config, spec, kept * slots, CPU, packed=seed % 2 == 1)
 
     for count, segments in enumerate(cuts, 1):
@@ -108,7 +118,7 @@ def test_every_sample_equals_the_naive_replays(configure, seed):
         batch = shard.sample(3 * len(expected)).to_numpy().to_torch(spec, CPU)
         numbers = [number_of(stack[-1]) for stack in batch.observation]
         assert set(numbers) == expected
-        for field in "observation", "action", "reward", "discount", "next_observation", "legal":
+        for field in set(batch._fields) - {"probability", "key"}:
             truth = np.array([naive[number][field] for number in numbers], float)
             np.testing.assert_allclose(getattr(batch, field).numpy(), truth, atol=1e-5)
 

@@ -17,7 +17,7 @@ import random
 import sys
 
 from distributed_rl.agent.learner import LearnerReport
-from distributed_rl.agent.worker import Episode, WorkerReport
+from distributed_rl.agent.worker import Episode, Unfinished, WorkerReport
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
@@ -94,6 +94,7 @@ class Simulation:
         self.counted_steps, self.rows, self.oldest, self.held = 0, [], 0, []
         self.progress, self.progressed_at, self.paused = None, 0.0, 0.0
         self.saved_at, self.most_updates, self.replay_was_lost = 0.0, 0, False
+        self.unfinished_chance = 0.0  # that a worker answers before its segments are full
 
     def run(self):
         """The reason that it stopped."""
@@ -262,6 +263,8 @@ class Simulation:
         if weights is not None:
             process.weights = (version, weights)
         assert process.weights[0] == version, "a worker was not sent the weights that it needs"
+        if self.unfinished_chance and self.rng.random() < self.unfinished_chance:
+            return Unfinished(len(epsilon)), None
         steps = min(most, len(epsilon) * self.config.segment_steps - process.rng.randrange(2))
         process.history = hash((process.history, process.weights, steps, float(epsilon[0])))
         count = math.ceil(steps / self.config.segment_steps)
@@ -508,6 +511,7 @@ def simulate(seed):
     disk, injected = Disk(), collections.Counter()
     for life in itertools.count():
         simulation = Simulation(config, cores, rng.random(), faults if life < 4 else (), gap, disk)
+        simulation.unfinished_chance = 0.3 * (seed % 4 == 3)
         try:
             reason = simulation.run()
         except DriverKilled:

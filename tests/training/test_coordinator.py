@@ -59,6 +59,7 @@ def test_in_lockstep_no_delay_or_pause_changes_what_is_learned(seed):
         for timing in range(3):
             changed = config.model_copy(update={"deterministic": deterministic})
             run = Simulation(changed, [sum(cores)], timing, faults * timing, mean_gap=30)
+            run.unfinished_chance = 0.1 * timing
             run.run()
             counters, snapshot = run.disk.checkpoint
             results[deterministic].add((snapshot.network["history"], *counters.recent_returns))
@@ -219,3 +220,11 @@ def test_no_two_lives_of_an_actor_share_a_seed(simulation):
         run.after(8, lambda run=run: kill(run, "learner"))
         run.run()
     assert len({seed.generate_state(1)[0] for seed in seeds}) == len(seeds) == 8
+
+
+def test_a_worker_that_takes_many_timeouts_over_a_segment_is_not_taken_for_dead(simulation):
+    settings = {"total_steps": 6000, "replay.min_steps": 1000, "cluster.call_timeout_seconds": 15}
+    slow = simulation(settings)
+    slow.unfinished_chance = 0.99
+    assert slow.run() == "total_steps"
+    assert slow.time > 3 * 15 and not slow.driver.counters().restarts

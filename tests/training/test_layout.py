@@ -2,12 +2,15 @@ import collections
 
 import pytest
 
+from distributed_rl.envs.probe import StepCost
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
 from distributed_rl.training.layout import LEARNER_GPU_SHARE, plan
 from distributed_rl.training.nodes import Node
 
 ATARI = Spec((1, 84, 84), 4, 18, atari=True)
+VECTORS = Spec((4,), 1, 2, atari=False)
+WAITING, COMPUTING = StepCost(0.05, 1e-4, 0.06, waits=True), StepCost(0.02, 0.02, 0.03)
 LAPTOP = Node("laptop", 2, 0, 16e9)
 GPU_HOST = Node("gpu", 16, 1, 90e9, 80e9)
 
@@ -66,3 +69,26 @@ def test_games_get_equal_numbers_of_environments(configure, workers):
 def test_what_a_machine_cannot_do_is_refused(configure, settings, message):
     with pytest.raises(InputError, match=message):
         plan(configure(settings), ATARI, [LAPTOP], local=True)
+
+
+@pytest.mark.parametrize(
+    ("cost", "settings", "workers"),
+    [
+        (StepCost(2e-5, 2e-5, 0.01), {}, [(64, False)]),
+        (WAITING, {}, [(64, True)]),
+        (WAITING, {"workers.overlap": False}, [(1, False)]),
+        (COMPUTING, {}, [(3, False)] * 2),
+        (COMPUTING, {"workers.envs": 8}, [(8, False)] * 2),
+        (COMPUTING, {"deterministic": True}, [(64, False)]),
+    ],
+)
+def test_workers_follow_the_cost_of_a_step(configure, cost, settings, workers):
+    config = configure(settings, {"replay.samples_per_step": 8, "replay.capacity": 10**6})
+    layout = plan(config, VECTORS, [LAPTOP], True, cost)
+    assert [(len(worker.games), worker.overlap) for worker in layout.workers] == workers
+
+
+def test_a_worker_is_given_time_for_its_slowest_tick(configure):
+    layout = plan(configure({"workers.envs": 8}), VECTORS, [LAPTOP], True, StepCost(30, 30, 200))
+    assert layout.worker_seconds > 8 * 30 + 200
+    assert plan(configure(), ATARI, [LAPTOP], True).worker_seconds == 0

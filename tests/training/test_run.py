@@ -165,7 +165,7 @@ def test_a_bug_in_an_environment_ends_the_run_with_its_traceback(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_worker_that_fails_only_now_and_then_is_replaced_with_the_cause_shown(tmp_path, caplog):
+def test_an_environment_that_fails_now_and_then_is_replaced_with_the_cause_shown(tmp_path, caplog):
     settings = {"games": "tests.toy_envs:Buggy-v0", "workers.count": 1, "total_steps": 3600}
     assert train(SMALL, settings, run_dir=tmp_path).updates == 1600 * 2 // 64
     assert caplog.text.count("a bug in the user's environment") >= 3

@@ -1,0 +1,68 @@
+"""An environment's actions as the network's outputs, and its masks as masks of those."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from distributed_rl.errors import InputError
+
+MAX_COMBINATIONS = 1024  # the network has an output for each, and replay a byte at every step
+
+
+class Actions:
+    """`MultiDiscrete` and `MultiBinary` are their product, with the last choice varying fastest."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self.choices: list[Any]
+        """For each output, what the environment is given."""
+        if isinstance(space, spaces.Discrete):
+            self._sizes = [int(space.n)]
+            self.choices = list(range(int(space.start), int(space.start + space.n)))
+            return
+        if isinstance(space, spaces.MultiDiscrete):
+            self._sizes, start = space.nvec.ravel().tolist(), space.start
+        elif isinstance(space, spaces.MultiBinary):
+            self._sizes, start = [2] * math.prod(space.shape), np.zeros(space.shape, int)
+        else:
+            kind = "continuous" if isinstance(space, spaces.Box) else "of another kind"
+            raise InputError(
+                f"its actions are {kind}, not Discrete, MultiDiscrete or MultiBinary: {space}"
+            )
+        if (count := math.prod(self._sizes)) > MAX_COMBINATIONS:
+            raise InputError(
+                f"its actions have {count:,} combinations, and the limit is {MAX_COMBINATIONS:,}"
+            )
+        combinations = np.array(list(np.ndindex(*self._sizes))).reshape(count, *space.shape)
+        self.choices = list((combinations + start).astype(space.dtype))
+
+    def __len__(self) -> int:
+        return len(self.choices)
+
+    def __getitem__(self, output: int) -> Any:
+        choice = self.choices[output]
+        return choice if type(choice) is int else choice.copy()  # an environment may change it
+
+    def __str__(self) -> str:
+        product = f" ({' × '.join(map(str, self._sizes))})" if len(self._sizes) > 1 else ""
+        return f"{len(self):,} actions{product}"
+
+    def legal(self, mask: Any) -> np.ndarray:
+        """bool [actions], from a mask of each choice in turn, or else of the combinations."""
+        if isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0]):
+            mask = np.concatenate(mask, axis=None)  # Gymnasium's form: one for each choice
+        mask = np.ravel(mask)
+        if mask.dtype != bool:
+            given, mask = mask, mask == 1
+            if np.count_nonzero(given) != np.count_nonzero(mask):
+                raise InputError(f"an action mask that is not all 0 and 1: {given.tolist()!s:.80}")
+        if len(self._sizes) > 1 and len(mask) == sum(self._sizes):
+            each = np.split(mask, np.cumsum(self._sizes[:-1]))
+            return functools.reduce(np.logical_and.outer, each).ravel()
+        if len(mask) != len(self):
+            sizes = " or ".join(map(str, sorted({sum(self._sizes), len(self)})))
+            raise InputError(f"an action mask of {len(mask)} entries, not {sizes}")
+        return mask
