@@ -1,8 +1,9 @@
 """The two ways a command fails."""
 
+import contextlib
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 """What a write meets on a full disk, over a quota, or over a limit on a file's size."""
@@ -26,6 +27,19 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal: str) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:500]
+
+
+@contextlib.contextmanager
+def blamed_on(what: str) -> Iterator[None]:
+    """Makes whatever a user's own code raises in the block an `InputError`."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{what}: {one_line(error)}") from error
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
