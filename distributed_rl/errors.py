@@ -25,6 +25,14 @@ class DivergedError(RunError):
     """The learner's state is no longer worth saving."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A signal ended a job of several runs. What they had done is saved."""
+
+    def __init__(self, signal: str) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
 def one_line(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:500]
 
@@ -36,14 +44,6 @@ def blamed_on(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise InputError(f"{what}: {one_line(error)}") from error
-
-
-class Stopped(KeyboardInterrupt):
-    """A signal ended a job of several runs. What they had done is saved."""
-
-    def __init__(self, signal: str) -> None:
-        super().__init__(signal)
-        self.signal = signal
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
