@@ -23,6 +23,7 @@ ATARI5 = ("battle_zone", "double_dunk", "name_this_game", "phoenix", "qbert")  #
 SETS = ("atari5", "atari57", "all")
 
 _OPTION = re.compile(r":(?=\w+=)")
+_named_by_us: set[str] = set()
 
 
 class Reference(NamedTuple):
@@ -92,12 +93,16 @@ def is_atari(game: str) -> bool:
 
 
 def is_held_out(game: str, trained_on: Iterable[str]) -> bool:
-    """Whether it is none of these games. `my_envs:Maze-v0` and `Maze-v0` are one game."""
+    return not any(is_same(game, other) for other in trained_on)
 
-    def identity(name: str) -> str:
-        return canonical(name) if is_atari(name) else name.rpartition(":")[2]
 
-    return identity(game) not in map(identity, trained_on)
+def is_same(game: str, other: str) -> bool:
+    """`my_envs:Maze-v0` and `Maze-v0` are one game. Two modules' classes of one name are not."""
+    if is_atari(game) or is_atari(other):
+        return canonical(game) == canonical(other)
+    (module, _, name), (other_module, _, other_name) = game.rpartition(":"), other.rpartition(":")
+    are_classes = module and other_module and name.isidentifier()
+    return name == other_name and (module == other_module or not are_classes)
 
 
 def expand(names: Iterable[str]) -> list[str]:
@@ -175,6 +180,7 @@ def name_of(game: Any) -> Any:
             return name
     name = re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))
     gymnasium.registry[name] = gymnasium.envs.registration.EnvSpec(name, game)
+    _named_by_us.add(name)
     return name
 
 
@@ -201,12 +207,19 @@ def registration(game: str) -> "EnvSpec":
             importlib.import_module(module)
         except Exception as error:
             raise InputError(f"cannot import {module!r} for {game!r}: {error!r}") from error
+        is_id = is_registered(name) and name not in _named_by_us
         with contextlib.suppress(ValueError, AttributeError):
-            if callable(factory := pkgutil.resolve_name(game)):
+            if not is_id and callable(factory := pkgutil.resolve_name(game)):
                 return gymnasium.envs.registration.EnvSpec(name, factory)
     if name not in gymnasium.registry:
         others = filter(_is_registered_elsewhere, gymnasium.registry)
-        raise unknown("game", name, [*playable(), *SETS, *others])
+        error = unknown("game", name, [*playable(), *SETS, *others])
+        if module or (name.islower() and "-v" not in name and name != "lambda"):
+            raise error
+        raise InputError(
+            f"{error} (one that a script or notebook registered is known only there: move it to "
+            f"a module, and name it as module:{name})"
+        )
     return gymnasium.registry[name]
 
 

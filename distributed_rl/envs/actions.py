@@ -52,17 +52,20 @@ class Actions:
 
     def legal(self, mask: Any) -> np.ndarray:
         """bool [actions], from a mask of each choice in turn, or else of the combinations."""
-        if isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0]):
+        if isinstance(mask, (tuple, list)) and len(mask) and np.ndim(mask[0]):
             mask = np.concatenate(mask, axis=None)  # Gymnasium's form: one for each choice
-        mask = np.ravel(mask)
-        if mask.dtype != bool:
-            given, mask = mask, mask == 1
-            if np.count_nonzero(given) != np.count_nonzero(mask):
-                raise InputError(f"an action mask that is not all 0 and 1: {given.tolist()!s:.80}")
+        given = np.asarray(mask).ravel()
+        if not _is_binary(given):
+            raise InputError(f"an action mask that is not all 0 and 1: {given.tolist()!s:.80}")
+        mask = given.astype(bool)
         if len(self._sizes) > 1 and len(mask) == sum(self._sizes):
             each = np.split(mask, np.cumsum(self._sizes[:-1]))
             return functools.reduce(np.logical_and.outer, each).ravel()
-        if len(mask) != len(self):
+        if len(mask) != len(self.choices):
             sizes = " or ".join(map(str, sorted({sum(self._sizes), len(self)})))
             raise InputError(f"an action mask of {len(mask)} entries, not {sizes}")
         return mask
+
+
+def _is_binary(values: np.ndarray) -> bool:
+    return values.dtype == bool or set(values.tolist()) <= {0, 1}

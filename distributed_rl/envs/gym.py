@@ -17,6 +17,7 @@ from distributed_rl.envs.observations import MASK_KEY, Encoder
 from distributed_rl.errors import BadDataError, InputError, blamed_on
 
 MAX_INFO_KEYS = 100
+_NUMBERS = (float, int)
 
 
 def make(game: str, protocol: EnvConfig, **options: Any) -> gymnasium.Env:
@@ -107,7 +108,7 @@ class GymGame:
         except InputError as error:
             raise self._bad_data(error) from None
         if terminated or truncated:
-            self.info = dict(sorted(_numbers(info, ""))[:MAX_INFO_KEYS])
+            self.info = dict(sorted(_numbers(info, ""))[:MAX_INFO_KEYS]) if info else {}
         return frame, reward, terminated, truncated
 
     def picture(self) -> np.ndarray:
@@ -127,8 +128,9 @@ class GymGame:
             self.mask_source, mask = "action_masks()", self._action_masks()
         else:
             return True
-        legal = self.every_action.copy()
-        legal[: len(self.actions)] = self.actions.legal(mask)
+        legal = self.actions.legal(mask)
+        if len(legal) < len(self.legal):
+            legal = np.pad(legal, (0, len(self.legal) - len(legal)))
         if np.count_nonzero(legal):
             self.legal = legal
         elif not is_over:
@@ -141,7 +143,7 @@ class GymGame:
 
 def _reward(given: Any) -> float:
     try:
-        reward = float(given) if isinstance(given, float | int) else float(np.asarray(given).item())
+        reward = float(given if isinstance(given, _NUMBERS) else np.asarray(given).item())
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"a reward that is not one number: {given!r:.80}") from None
     if not abs(reward) < 1e38:  # replay holds float32

@@ -80,6 +80,7 @@ class Encoder:
         parts = tuple(reader.part for reader in self.readers)
         self.parts = parts if in_parts and not _is_plain(self.readers[0]) else ()
         """Empty for a frame that is one plain image or vector."""
+        self._whole = None if self.parts or self.readers[0].path else self.readers[0]
         self._places = places(self.parts)
         if self.parts:
             self.frame_shape: tuple[int, ...] = (_aligned(self._places[-1].stop),)
@@ -88,6 +89,8 @@ class Encoder:
 
     def __call__(self, observation: Any) -> np.ndarray:
         """The frame. Raises `InputError` for an observation that does not fit its space."""
+        if self._whole:  # the usual case, and one where a step may take only microseconds
+            return _converted(self._whole, observation)
         return self.join(self.pick(observation))
 
     def pick(self, observation: Any) -> list[Any]:
@@ -113,18 +116,14 @@ def _converted(reader: Reader, value: Any) -> np.ndarray:
         array = reader.convert(value)
         if array.shape != reader.part.shape:
             raise ValueError(f"its shape is {np.shape(value)}, not {reader.space.shape}")
-        if reader.part.dtype == "float32":
-            _check_finite(array.ravel())
+        # Their sum of squares takes a third of the time that `np.isfinite` does.
+        if reader.part.dtype == "float32" and not math.isfinite((flat := array.ravel()).dot(flat)):
+            worst = np.abs(flat).argmax()
+            raise ValueError(f"entry {worst} is {flat[worst]}")
     except (ValueError, TypeError, IndexError) as error:
         name = f"[{reader.part.name!r}]" if reader.path else ""
         raise InputError(f"a bad observation{name}: {error}") from None
     return array
-
-
-def _check_finite(values: np.ndarray) -> None:
-    if not math.isfinite(values.dot(values)):  # a third of the time that `np.isfinite` takes
-        worst = np.abs(values).argmax()
-        raise ValueError(f"entry {worst} is {values[worst]}")
 
 
 def _is_plain(reader: Reader) -> bool:
@@ -179,7 +178,8 @@ def _one_hot_reader(path: Path, space: spaces.Discrete | spaces.MultiDiscrete) -
 
     def convert(value: Any) -> np.ndarray:
         one_hot = np.zeros(ends[-1], np.float32)
-        for number, (start, end, low) in zip(np.ravel(value).tolist(), ranges, strict=True):
+        numbers = [value] if type(value) is int else np.asarray(value).ravel().tolist()
+        for number, (start, end, low) in zip(numbers, ranges, strict=True):
             if not 0 <= number - low < end - start:
                 raise ValueError(f"{value} is not in {space}")
             one_hot[start + int(number) - low] = 1

@@ -68,12 +68,6 @@ def select_games(
     if not selected:
         raise InputError("no game was named")
     for game in selected:
-        is_known = games.is_atari(game) or ":" in game or games.is_registered(game)
-        if game in saved.trained_on and not is_known:
-            raise InputError(
-                f"{game} was registered by the script or notebook that trained on it: evaluate "
-                f"it there, or move it to a module and name it as module:{game}"
-            )
         check_playable(game, protocol or saved.config.env, saved.spec)
     return selected
 

@@ -1,9 +1,11 @@
 """A training run's settings: what the user gave, on top of what its folder already holds."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from distributed_rl import games
 from distributed_rl.config import loading
 from distributed_rl.config.fields import Role
 from distributed_rl.config.training import Config
@@ -30,6 +32,9 @@ def check_resumable(place: str | Path, trained: Config, wanted: Config) -> None:
     before, after = loading.flatten(trained.model_dump()), loading.flatten(wanted.model_dump())
     if trained.env.image_stack == wanted.env.image_stack:  # version 1 always stored a number
         after["env.frame_stack"] = before["env.frame_stack"]
+    pairs = itertools.zip_longest(trained.games, wanted.games, fillvalue="")
+    if all(games.is_same(*pair) for pair in pairs):  # one may have moved to a module
+        after["games"] = before["games"]
     changes = [
         f"{key} ({before.get(key, 'unset')} → {after.get(key, 'unset')})"
         for key in before | after

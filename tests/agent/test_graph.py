@@ -219,3 +219,17 @@ def test_each_replay_draws_fresh_noise_and_quantiles(config, random, device):
         restore(learner, before)
         losses.add(learner.train_on([same_rows])[0].loss)
     assert len(losses) == (4 if random else 1)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_an_update_on_parts_and_masks_can_be_captured(precision):
+    config = configure(SMALL, {"games": Robot, "learner.precision": precision})
+    spec = describe(config.games, config.env)
+    worker = Worker(config, spec, config.games, np.random.SeedSequence(0), CPU)
+    played = worker.collect(np.ones(1), 10**9, 0, None)[1]
+    reports = []
+    for kind in Learner, RecordedLearner:
+        learner = kind(config, spec, CPU, Shard(config, spec, 1024, CPU))
+        learner.shard.add(played)
+        reports.append([one_update(learner, seed) for seed in range(3)])
+    assert reports[0][1:] == reports[1][1:] and reports[0][1] != reports[0][2]

@@ -178,3 +178,11 @@ def test_a_simulator_that_is_away_is_tried_again_but_not_for_ever(configure, mon
         with pytest.raises(ConnectionRefusedError):
             env.advance(0)
         assert next(attempts) == gym_batch.MAX_FAILURES
+
+
+def test_an_id_goes_before_a_class_of_its_name_and_classes_differ_by_module(configure, monkeypatch):
+    entry = gymnasium.envs.registration.EnvSpec("Meets", Counter, kwargs={"length": 9})
+    monkeypatch.setitem(gymnasium.registry, "Meets", entry)
+    assert opened(configure(games=f"{OWN}Meets")).env.unwrapped.length == 9
+    assert games.is_held_out("easy:Env", ["hard:Env"])
+    assert not games.is_held_out("easy:Env-v0", ["hard:Env-v0"])

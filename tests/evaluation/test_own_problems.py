@@ -20,6 +20,7 @@ from distributed_rl.evaluation.policy import Greedy, Policy
 from distributed_rl.results import export
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.settings import resolve
 from distributed_rl.training import resume
 from tests import own_envs
 from tests.made_up import Page
@@ -185,6 +186,7 @@ def test_a_game_that_only_a_notebook_knew_is_explained_and_can_move_to_a_module(
     del gymnasium.registry["Counter"]
     with pytest.raises(InputError, match=r"script or notebook.*module:Counter"):
         evaluate(run)
+    assert resolve([{"run_dir": run, "games": Counter}]).games == [COUNTER]
     for game in COUNTER, Counter:
         figures = only_game(evaluate(run, games=game, episodes=1, epsilon=0))
         assert (figures["mean"], figures["held_out"]) == (5, False)
