@@ -26,7 +26,7 @@ CARTPOLE = (
     *("--games=CartPole-v1", "--network.hidden=128", "--learner.batch_size=128"),
     *("--learner.lr=1e-3", "--learner.target_period_updates=100", "--workers.envs=8"),
     *("--exploration.anneal_steps=20000", "--replay.capacity=100000", "--replay.min_steps=1000"),
-    "--eval.period_steps=null",
+    *("--eval.period_steps=null", "--total_steps=5e7"),
 )
 
 

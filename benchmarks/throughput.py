@@ -30,7 +30,7 @@ WARM_UP_ROWS, WARM_UP_SECONDS = 3, 1
 # As in peers/workload.py.
 EQUAL_WORK = [
     *("--replay.capacity=100000", "--replay.min_steps=1000", "--exploration.start=0.01"),
-    *("--wandb.mode=disabled", "--eval.period_steps=null"),
+    *("--total_steps=50000000", "--wandb.mode=disabled", "--eval.period_steps=null"),
 ]
 
 

@@ -9,6 +9,8 @@ network:
 learner:
   batch_size: 256
   lr: 1e-4
+  lr_schedule: constant
+  zero_head: false
   gamma: 0.997
   n_step: 3
   double: false

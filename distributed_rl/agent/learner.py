@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from distributed_rl.agent.graph import Captured
 from distributed_rl.agent.network import QNetwork, Weights, compute_dtype, to_arrays
-from distributed_rl.agent.optimizer import Adam
+from distributed_rl.agent.optimizer import Optimizer, scheduled_lr
+from distributed_rl.agent.shifts import shifted
 from distributed_rl.agent.user_objective import STATE_PREFIX, build_objective, try_objective
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
@@ -53,9 +54,14 @@ class Learner:
             torch.default_generator.manual_seed(config.seed)
             self.online = QNetwork(config, spec, compute_dtype(config, spec, device)).to(device)
             self.objective = build_objective(config, self.online).to(device)
+        if settings.zero_head:
+            self.online.zero_head()
         self.target = copy.deepcopy(self.online).frozen()
+        # A moving average takes steps too small for the target's own bfloat16.
+        self._average = copy.deepcopy(self.online) if settings.target_tau < 1 else self.target
         trained = nn.ModuleDict(dict(self.online.named_children(), objective=self.objective))
-        self._optimizer = Adam(trained, settings)
+        for_muon = self.online.inner_weights() if settings.optimizer == "muon" else []
+        self._optimizer = Optimizer(trained, settings, for_muon, self.online.dtype)
         self._metric_names = try_objective(config, spec)
         self._sums = torch.zeros(3 + len(self._metric_names), device=device)
         self._captured: Captured | None = None
@@ -63,6 +69,8 @@ class Learner:
 
     def update(self, batch: Batch) -> Tensor:
         """One gradient step. Returns the TD errors, [batch], without waiting for the device."""
+        if (most := self._config.learner.shift_pixels) and len(self._spec.frame_shape) == 3:
+            batch = batch._replace(observation=shifted(batch.observation, most))
         terms = self.objective(batch, self.online, self.target)
         losses = terms.loss
         if self._config.replay.priority_exponent:
@@ -123,10 +131,11 @@ class Learner:
     def load(self, weights: Weights, training_state: Weights | None = None) -> None:
         """The inverse of `state`. With weights alone, the target starts as their copy."""
         self.online.load(weights)
-        self._sync_target()
+        self._average.load_state_dict(self.online.state_dict())
         if training_state is not None:
             for name, tensor in self._training_state().items():
                 tensor.copy_(as_tensor(training_state[name], self._device))
+        self.target.load_state_dict(self._average.state_dict())
 
     def mutable_tensors(self) -> list[Tensor]:
         """Everything that an update changes."""
@@ -152,17 +161,27 @@ class Learner:
         return self.update(self._input)
 
     def _run(self, update: Callable[[], Tensor]) -> Tensor:
-        if self._device.type == "cuda" and self._config.learner.cuda_graph:
+        settings, replay = self._config.learner, self._config.replay
+        if settings.lr_schedule != "constant":
+            step = replay.min_steps + self.updates * settings.batch_size / replay.samples_per_step
+            self._optimizer.lr.fill_(scheduled_lr(settings, step))
+        if self._device.type == "cuda" and settings.cuda_graph:
             self._captured = self._captured or Captured(update, self.mutable_tensors())
             update = self._captured
         error = update()
         self.updates += 1
-        if self.updates % self._config.learner.target_period_updates == 0:
+        if self.updates % settings.target_period_updates == 0:
             self._sync_target()
         return error
 
     def _sync_target(self) -> None:
-        self.target.load_state_dict(self.online.state_dict())
+        state = self.online.state_dict()
+        if self._average is not self.target:
+            tau = self._config.learner.target_tau
+            for name, average in self._average.state_dict().items():
+                if average.is_floating_point():
+                    state[name] = average.lerp_(state[name], tau)
+        self.target.load_state_dict(state)
 
     def _importance_weights(self, probability: Tensor) -> Tensor:
         """(N · P) ** −β over its largest value in the whole batch, so N cancels."""
@@ -172,9 +191,8 @@ class Learner:
         return (smallest / probability) ** self._config.replay.importance_exponent
 
     def _training_state(self) -> dict[str, Tensor]:
-        state = {f"target.{name}": tensor for name, tensor in self.target.state_dict().items()}
-        state |= self.objective.state_dict(prefix=STATE_PREFIX)
-        return state | {f"adam.{name}": tensor for name, tensor in self._optimizer.state().items()}
+        state = self._average.state_dict(prefix="target.")
+        return state | self.objective.state_dict(prefix=STATE_PREFIX) | self._optimizer.state()
 
     def _report(self, updates: int) -> LearnerReport:
         if self._device.type == "cuda":  # sleep until the GPU is done: spinning takes a core

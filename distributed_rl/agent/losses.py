@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 LOWEST_LOG_POLICY = -1.0  # Munchausen's l₀
+BELL_WIDTH = 0.75  # HL-Gauss's σ, in gaps between atoms
 
 
 def of_action(outputs: Tensor, action: Tensor) -> Tensor:
@@ -52,6 +53,16 @@ def project(values: Tensor, chances: Tensor, atoms: Tensor) -> Tensor:
     distance = (values.clamp(atoms[0], atoms[-1])[:, None] - atoms[:, None]).abs_()
     shares = (1 - distance / (atoms[1] - atoms[0])).clamp_(min=0)  # [batch, atoms, values]
     return (shares @ chances[..., None]).squeeze(2)
+
+
+def bell(value: Tensor, atoms: Tensor) -> Tensor:
+    """HL-Gauss (Farebrother et al. 2024): a Gaussian's chances around each value, [batch, 1].
+
+    It is the density at each atom, not the mass between edges. Away from the ends, both keep
+    the mean.
+    """
+    gaps = (atoms - value.clamp(atoms[0], atoms[-1])) / (atoms[1] - atoms[0])
+    return (-0.5 * (gaps / BELL_WIDTH) ** 2).softmax(1)
 
 
 # Each loss takes a prediction and a target, [batch, outputs], and gives the loss and the error.

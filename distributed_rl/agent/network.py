@@ -124,6 +124,15 @@ class QNetwork(nn.Module):
     def from_returns(self, returns: Tensor) -> Tensor:
         return squash(returns) if self.settings.value_rescaling else returns
 
+    def inner_weights(self) -> list[Tensor]:
+        """The matrices and kernels before the head, without any scales of noise."""
+        return [*(p for p in self.trunk.parameters() if p.ndim > 1), self.hidden.weight]
+
+    def zero_head(self) -> None:
+        for layer in filter(None, [self.head, self.value]):
+            nn.init.zeros_(layer.weight)
+            nn.init.zeros_(layer.bias)
+
     def frozen(self) -> Self:
         """For a copy that never learns. Its trunk's state stays as loaded, and its largest layer
         is cast once, not on every call."""
@@ -176,7 +185,7 @@ def _trunk(settings: NetworkConfig, spec: Spec, width: int) -> Cnn | Impala | Ml
         return UserTrunk(settings.trunk, spec)
     if not spec.pixels:
         return Mlp(spec, width)
-    return Impala(settings, spec) if settings.trunk == "impala" else Cnn(spec, settings.motion_gain)
+    return Impala(settings, spec) if settings.trunk == "impala" else Cnn(settings, spec)
 
 
 def check_network(config: Config, spec: Spec, weights: Weights | None = None) -> None:

@@ -65,13 +65,18 @@ class Objective(nn.Module):
         self, batch: Batch, online: QNetwork, target: QNetwork, outputs: Tensor
     ) -> Tensor:
         """[batch, outputs]: values on the network's scale, or for C51 the chance of each atom."""
-        settings, is_categorical = self.config.learner, self.config.network.head == "c51"
+        settings = self.config.learner
+        is_categorical = self.config.network.head == "c51" and not settings.hl_gauss
         next_outputs = target.predict(batch.next_observation, batch.next_legal).outputs
         if settings.double:
             next_q = online(batch.next_observation, batch.next_legal)
         else:
             next_q = target.q_values(next_outputs, batch.next_legal)
-        later = next_outputs.softmax(1) if is_categorical else target.to_returns(next_outputs)
+        if settings.hl_gauss:
+            means = target.mean(next_outputs) if settings.double else next_q.nan_to_num(neginf=0)
+            later = means[:, None]
+        else:
+            later = next_outputs.softmax(1) if is_categorical else target.to_returns(next_outputs)
 
         if settings.munchausen:
             reward = self._munchausen_reward(batch, online, target, outputs, next_q)
@@ -82,6 +87,8 @@ class Objective(nn.Module):
 
         returns = target.to_returns(target.atoms) if is_categorical else later
         values = target.from_returns(losses.bootstrap(reward, batch.discount, returns))
+        if settings.hl_gauss:
+            return losses.bell(values, target.atoms)
         return losses.project(values, later, target.atoms) if is_categorical else values
 
     def _munchausen_reward(

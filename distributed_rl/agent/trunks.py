@@ -9,6 +9,7 @@ from torch.nn import functional
 from distributed_rl.agent import patches
 from distributed_rl.agent.derived import kept_while_frozen
 from distributed_rl.agent.patches import Maps, Patches
+from distributed_rl.config.agent import NetworkConfig
 from distributed_rl.envs.spec import Spec
 
 MAX_DISTINCT_SHARE = 1.0  # see `Patches.max_share`: about here, dense layers are as fast
@@ -71,17 +72,18 @@ def _folded_weight(weight: Tensor, stack: int, motion_gain: float) -> Tensor:
 class Cnn(nn.Module):
     """The convolutions of Mnih et al. (2015)."""
 
-    def __init__(self, spec: Spec, motion_gain: float) -> None:
+    def __init__(self, settings: NetworkConfig, spec: Spec) -> None:
         super().__init__()
         self.layers = nn.Sequential(
-            FoldedConvolution(spec, 32, motion_gain),
+            FoldedConvolution(spec, 32, settings.motion_gain),
             nn.ReLU(inplace=True),
             nn.Conv2d(32, 64, kernel_size=4, stride=2),
             nn.ReLU(inplace=True),
-            nn.Conv2d(64, 64, kernel_size=3),
+            nn.Conv2d(64, settings.cnn_last_filters, kernel_size=3),
             nn.ReLU(inplace=True),
         ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.features = 64 * math.prod((side // 4 - 5) // 2 - 1 for side in spec.frame_shape[1:])
+        places = math.prod((side // 4 - 5) // 2 - 1 for side in spec.frame_shape[1:])
+        self.features = settings.cnn_last_filters * places
 
     def find_patches(self, observation: Tensor, dtype: torch.dtype) -> Patches | None:
         return patches.of_blocks(observation.flatten(1, 2), dtype, MAX_DISTINCT_SHARE)

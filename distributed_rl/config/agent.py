@@ -10,6 +10,7 @@ from distributed_rl.config.fields import (
     Incidental,
     Positive,
     Section,
+    Whole,
     check_import_name,
 )
 
@@ -21,6 +22,8 @@ class NetworkConfig(Section):
     """Units in a hidden layer. Unset: 512 after the CNN, 256 in the MLP's two layers."""
     motion_gain: Positive = Field(1.0, le=100)
     """Amplify what differs between the frames of a stack, in the first layer of the cnn trunk."""
+    cnn_last_filters: Count = Field(64, le=512)
+    """Filters in the cnn trunk's third layer. The hidden layer's size is in proportion."""
     dueling: bool = True
     """Learn a state value and advantages, not Q directly."""
     two_streams: bool = False
@@ -97,10 +100,24 @@ class NetworkConfig(Section):
 class LearnerConfig(Section):
     batch_size: Count = Field(256, le=65_536)
     """Transitions in one update, over all learners."""
+    optimizer: Literal["adam", "muon"] = "adam"
+    """muon: orthogonalise the steps of the trunk's and the hidden layer's weights."""
     lr: Positive = 2.5e-4
-    """Adam's step size."""
+    """The step size, at the start of its schedule."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the step size falls."""
+    lr_schedule_steps: Count = 50_000_000
+    """Steps over which it falls. Unset: total_steps, as it was when the run began."""
+    final_lr_fraction: Fraction = 0.02
+    """The part of lr that is left at the end of the schedule, and from then on."""
+    weight_decay: Fraction = 0.0
+    """Each update shrinks every parameter by this, times the step size, as in AdamW."""
     adam_epsilon: Positive | None = None
     """Adam's ε. Unset: 0.005 / batch_size."""
+    zero_head: bool = False
+    """Start the last layer at zero, so that the target's max has no noise to pick from."""
+    shift_pixels: Whole = Field(0, le=16)
+    """Move each batch of pictures at random, by up to this many pixels each way."""
     gamma: Fraction = 0.99
     """Discount for each step."""
     n_step: Count = Field(3, le=100)
@@ -109,6 +126,8 @@ class LearnerConfig(Section):
     """Let the online network pick the target's action (double Q), not the target's own max."""
     loss: Literal["squared", "huber"] = "squared"
     """Penalty on a scalar head's TD error."""
+    hl_gauss: bool = False
+    """Fit a c51 head to a narrow bell around the mean target, not to the return's distribution."""
     quantile_kappa: float = Field(1.0, ge=0)
     """Errors below this get a squared penalty from quantile heads. 0 gives exact quantiles."""
     munchausen: bool = False
@@ -125,6 +144,8 @@ class LearnerConfig(Section):
     """Clip the gradient to this norm."""
     target_period_updates: Count = 250
     """Updates between copies of the online network to the target network."""
+    target_tau: Positive = Field(1.0, le=1)
+    """How far each copy moves the target. Below 1, the target is a moving average."""
     count: Incidental[Count] = Field(1, le=64)
     """Data-parallel learners, each with its own shards and its part of the batch."""
     device: Incidental[Literal["auto", "cpu", "cuda"]] = "auto"
@@ -157,6 +178,8 @@ def check_agent(
     """Refuses settings of different sections that make no sense together."""
     if network.head != "scalar":
         _refuse_unused(learner, "learner.loss", "network.head=scalar")
+    if network.head != "c51":
+        _refuse_unused(learner, "learner.hl_gauss", "network.head=c51")
     if network.head not in ("quantile", "iqn"):
         _refuse_unused(learner, "learner.quantile_", "network.head=quantile or iqn")
     if network.head == "c51" and clip_rewards is False and network.c51_min is None:

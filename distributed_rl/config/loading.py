@@ -18,6 +18,8 @@ from distributed_rl.config.fields import Role, Section
 from distributed_rl.errors import InputError, unknown
 
 MAX_FILE_BYTES = 1_000_000
+BASE = "extends"
+"""In a file, the name of a preset that its settings go on top of."""
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the presets inside the package; a checkout has them beside it.
@@ -44,7 +46,9 @@ def stack(
         elif isinstance(source, Mapping):
             values |= flatten(source)
         else:
-            values |= read_file(model, find(source, presets))
+            read = read_file(model, find(source, presets))
+            base = [read.pop(BASE)] if BASE in read else []
+            values |= stack(model, [_preset(name, presets) for name in base], presets) | read
     known = fields(model)
     for key in values.keys() - known.keys():
         raise unknown("setting", key, known)
@@ -113,15 +117,24 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def find(source: str | os.PathLike[str], presets: Path = PRESETS) -> Path:
     """The file that a preset's name or a path stands for."""
-    by_name = {file.stem: file for file in presets.glob("*.yaml")}
-    if source in by_name:
-        return by_name[str(source)]
+    if source in _by_name(presets):
+        return _preset(str(source), presets)
     path = Path(source).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a config file; to resume, use --run_dir={path}")
     if path.exists() or path.suffix or len(path.parts) > 1:
         return path
-    raise unknown("preset", str(source), by_name)
+    return _preset(str(source), presets)
+
+
+def _preset(name: str, presets: Path) -> Path:
+    if name not in _by_name(presets):
+        raise unknown("preset", name, _by_name(presets))
+    return _by_name(presets)[name]
+
+
+def _by_name(presets: Path) -> dict[str, Path]:
+    return {file.stem: file for file in presets.glob("*.yaml")}
 
 
 def read_stored(data: bytes, place: str | Path) -> dict[str, Any]:
@@ -171,7 +184,7 @@ def read_file(model: type[Section], path: Path, is_stored: bool = False) -> dict
         if key in seen:
             raise InputError(f"{place}: {key} is set twice")
         seen.add(key)
-        if key in known:
+        if key in known or (key == BASE and isinstance(node, yaml.ScalarNode)):
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             if not all(isinstance(item, yaml.ScalarNode) for item in items):
                 raise InputError(f"{place}: {key} takes a value, not further settings")

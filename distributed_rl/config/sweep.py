@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from distributed_rl import games
-from distributed_rl.config import loading
+from distributed_rl.config import fitting, loading
 from distributed_rl.config.fields import Count, Section
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
@@ -56,7 +56,7 @@ def grid(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list
     points = {}
     for chosen, (labels, stacked) in itertools.product(itertools.product(*axes.values()), stacks):
         values = stacked | dict(zip(axes, chosen, strict=True))
-        config = loading.build(Config, values)
+        config = fitting.unfitted(values)
         parsed = loading.flatten(config.model_dump())
         played = "+".join(config.games) if len(config.games) <= 3 else f"{len(config.games)}-games"
         parts = [*labels, played, *(f"{key}={parsed[key]}" for key in varied)]

@@ -9,6 +9,7 @@ from distributed_rl.config.agent import LearnerConfig, NetworkConfig, check_agen
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.config.evaluation import PeriodicEvalConfig
 from distributed_rl.config.fields import (
+    CommaList,
     Count,
     Fraction,
     Games,
@@ -107,7 +108,7 @@ class Config(Section):
     init_from: str | None = None
     """A checkpoint, run folder or W&B artifact (entity/project/name:alias) to start from."""
     total_steps: Incidental[Count] = 50_000_000
-    """Stop after this many steps, over all invocations."""
+    """Stop after this many steps, over all invocations. Unset, with no images: 200,000."""
     max_minutes: Incidental[Positive | None] = None
     """Stop after this many minutes of this invocation."""
     stop_at_return: Incidental[float | None] = None
@@ -118,6 +119,8 @@ class Config(Section):
     """An fsspec URL, such as s3://bucket/run, to copy the run folder to and resume it from."""
     log_period_seconds: Incidental[Positive] = 5.0
     """Seconds between rows of metrics."""
+    fitted: Incidental[Annotated[list[str], CommaList]] = Field([])
+    """Filled in for you: the unset settings that were fitted to the task and to total_steps."""
 
     env: EnvConfig = EnvConfig()
     network: NetworkConfig = NetworkConfig()

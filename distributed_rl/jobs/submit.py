@@ -16,7 +16,7 @@ import aiohttp
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
-from distributed_rl.config import loading
+from distributed_rl.config import fitting, loading
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError, RunError
@@ -62,7 +62,7 @@ def submit(
 def _check(given: Mapping[str, Any]) -> None:
     """Refuses here what the head would refuse, and imports the user's environments and network."""
     try:
-        config = loading.build(Config, given)
+        config = fitting.unfitted(given)
     except InputError:
         if not (given.get("run_dir") or given.get("mirror")):
             raise

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from distributed_rl.config import loading
+from distributed_rl.config import fitting, loading
 from distributed_rl.config.evaluation import TransferConfig
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
@@ -94,12 +94,10 @@ def transfer(
 def _recipe(saved: Checkpoint, given: dict[str, Any], config: TransferConfig) -> dict[str, Any]:
     """The checkpoint's agent, sized to this machine, with its schedule fitted to the budget."""
     budget = {"total_steps": config.total_steps or given.get("total_steps", DEFAULT_STEPS)}
-    steps = loading.build(Config, budget | {"replay.min_steps": 0}).total_steps
+    steps = fitting.unfitted(budget).total_steps
     agent = saved.config.model_dump(include={"env", "network", "learner", "replay", "wandb"})
     inherited = {key: v for key, v in loading.flatten(agent).items() if key not in MAY_CHANGE}
-    schedule = {
-        "exploration.anneal_steps": max(1, steps // 10),
-        "replay.min_steps": min(steps // 20, Config().replay.min_steps),
+    schedule = fitting.schedules(steps) | {
         "replay.capacity": min(max(2 * steps, 10_000), Config().replay.capacity),
         "eval.period_steps": None,
         "checkpoint.save_replay": False,

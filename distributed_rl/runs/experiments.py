@@ -22,6 +22,22 @@ class Experiment(NamedTuple):
     runs: list[Path]
 
 
+class _Group(NamedTuple):
+    settings: dict[str, str]
+    fitted: set[str]
+    runs: list[Path]
+
+    def takes_in(self, other: "_Group") -> bool:
+        """Settings that were fitted differ with a run's length and game, and so do not count."""
+        differing = {key for key, value in other.settings.items() if self.settings[key] != value}
+        if not differing <= self.fitted & other.fitted:
+            return False
+        self.settings.update(dict.fromkeys(differing, "fitted"))
+        self.fitted.intersection_update(other.fitted)
+        self.runs.extend(other.runs)
+        return True
+
+
 def runs_in(path: Path) -> list[Path]:
     """A run folder itself, or the runs in a folder of runs or of sweeps."""
     if RunFolder(path).holds_run():
@@ -37,12 +53,17 @@ def short_names(folders: Collection[Path]) -> dict[Path, str]:
 
 def group(configs: Mapping[Path, Config]) -> list[Experiment]:
     """Runs that differ only in seed, game, length or where they ran are one experiment."""
-    groups = collections.defaultdict(list)
+    alike = collections.defaultdict(list)
     for run, config in configs.items():
-        groups[tuple(_defining(config).items())].append(run)
-    every = [dict(settings) for settings in groups]
+        alike[tuple(_defining(config).items()), frozenset(config.fitted)].append(run)
+    groups: list[_Group] = []
+    for (settings, fitted), runs in alike.items():
+        new = _Group(dict(settings), set(fitted), runs)
+        if not any(each.takes_in(new) for each in groups):
+            groups.append(new)
+    every = [each.settings for each in groups]
     names, found = short_names(configs), []
-    for settings, runs in zip(every, groups.values(), strict=True):
+    for settings, _, runs in groups:
         own = {k: v for k, v in settings.items() if any(other[k] != v for other in every)}
         found.append(Experiment(_label(own, runs, names), own, runs))
     counts = collections.Counter(each.label for each in found)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from distributed_rl.config import loading
+from distributed_rl.config import fitting, loading
 from distributed_rl.config.fields import Role
 from distributed_rl.config.training import Config
+from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError
-from distributed_rl.runs import checkpoint, mirror
+from distributed_rl.runs import artifacts, checkpoint, mirror
 from distributed_rl.runs.folder import RunFolder
 
 MAY_CHANGE = loading.tagged(Config, Role.INCIDENTAL)
@@ -19,9 +20,9 @@ def resolve(sources: Sequence[loading.Source]) -> Config:
     given = loading.stack(Config, sources)
     place, stored = _stored(given)
     if not stored:
-        return loading.build(Config, given)
+        return _fresh(given)
 
-    config = loading.build(Config, stored | given)
+    config = loading.build(Config, stored | given | {"fitted": stored.get("fitted", [])})
     check_resumable(place, loading.build(Config, stored), config)
     return config
 
@@ -36,7 +37,7 @@ def check_resumable(place: str | Path, trained: Config, wanted: Config) -> None:
     if changes:
         raise InputError(
             f"{place} holds a run, and resuming it cannot change {', '.join(changes)}; "
-            "start a new run elsewhere"
+            "give its folder alone to resume it as it was, or start a new run elsewhere"
         )
 
 
@@ -44,6 +45,15 @@ def of_checkpoint(run: Path) -> dict[str, Any]:
     """The settings that a run's weights were trained with. Empty if no checkpoint can say."""
     record = checkpoint.latest_record(run)
     return loading.flatten(record.config.model_dump()) if record else {}
+
+
+def _fresh(given: dict[str, Any]) -> Config:
+    """A new run's. With `init_from`, what is unset of the network is as in that checkpoint."""
+    asked = fitting.unfitted(given)
+    if asked.init_from:
+        network = checkpoint.record_of(artifacts.resolve(asked.init_from)).config.network
+        given = loading.flatten({"network": network.model_dump()}) | given
+    return fitting.fit(given, has_images=describe(asked.games, asked.env).pixels)
 
 
 def _stored(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:

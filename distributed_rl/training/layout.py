@@ -19,6 +19,8 @@ DEVICE_FILL = 0.8  # the part of the learner's memory that replay may take
 GPU_RESERVE_BYTES = 4e9  # for each process's CUDA context, and the update's activations
 WORKERS_PER_LOCAL_CORE = 4
 WORKERS_PER_GPU = 8
+MIN_ROUNDS = 100  # in a run: with more environments, a short one would act on too few policies
+MIN_ENVS = 16  # in all, however short the run
 MAX_DEFAULT_SHARDS = 8  # each costs the driver two calls for every draw
 # Of a run's share of a GPU, as Ray counts it. The workers have the rest, so a full card takes no
 # other run's.
@@ -124,6 +126,9 @@ def plan_workers(
     slots = (slots + [extra] * count)[:count]
 
     most = max(1, shard_capacity // config.segment_steps // 16)  # a round fills 1/16 of a shard
+    planned_steps = min(config.total_steps, config.learner.lr_schedule_steps)
+    in_round = max(MIN_ENVS, planned_steps // MIN_ROUNDS // config.segment_steps)
+    most = min(most, math.ceil(in_round / count))
     sizes = [
         settings.envs or min(64 if on_gpu or not spec.pixels else 32, most) for _, on_gpu in slots
     ]

@@ -26,6 +26,7 @@ SMALL = {
 }
 AGENTS = {
     **{preset: configure(preset, SMALL) for preset in ("dqn", "classic", "rainbow", "strong")},
+    "quick": configure("quick", SMALL, learner={"target_tau": 0.5}),
     "the_rest": configure(
         SMALL,
         learner=MUNCHAUSEN | {"munchausen_policy": "target"},

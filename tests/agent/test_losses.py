@@ -208,3 +208,24 @@ def test_quantiles_with_rescaling_are_unsquashed_one_by_one():
     goals = [h(3), h(27)]
     loss = sum(0.25 * goal + 0.25 * (h(48) - goal) for goal in goals) / 2
     assert step(config, online, target, reward=3.0) == close([loss, h(48) / 2, 24])
+
+
+@pytest.mark.parametrize(("settings", "best"), [(MAX, 0.75), ({}, -0.5)], ids=["max", "double"])
+def test_hl_gauss_fits_a_bell_around_the_mean_target(settings, best):
+    atoms = range(-4, 5)
+    network = {"head": "c51", "c51_atoms": 9, "c51_min": -4, "c51_max": 4}
+    config = configure(learner=settings | {"hl_gauss": True}, **network)
+
+    def with_means(*means):  # all the chance is on the two outer atoms
+        return logits(*([(4 - mean) / 8, *[0] * 7, (4 + mean) / 8] for mean in means))
+
+    flat = logits(*[[1 / 9] * 9] * 3)
+    online = Table(config, flat, with_means(0, 1, 3))
+    target = Table(config, flat, with_means(0.75, -0.5, 3))
+    density = [math.exp(-(((atom - 1 - 0.5 * best) / 0.75) ** 2) / 2) for atom in atoms]
+    bell = [each / sum(density) for each in density]
+    assert sum(p * atom for p, atom in zip(bell, atoms, strict=True)) == pytest.approx(
+        1 + 0.5 * best, abs=1e-3
+    )
+    divergence = sum(p * math.log(9 * p) for p in bell)
+    assert step(config, online, target) == close([divergence, divergence, 0])

@@ -133,7 +133,7 @@ def test_a_game_takes_far_fewer_multiplications_and_noise_stays_dense(trunk, mon
 def test_in_bfloat16_it_is_about_as_near_to_float32_as_the_dense_layers_are(motion_gain):
     torch.manual_seed(0)
     spec, batch = played("ms_pacman", 32)
-    layers = trunks.Cnn(spec, motion_gain)
+    layers = trunks.Cnn(configure(motion_gain=motion_gain).network, spec)
     truth = results(layers, batch)
     with torch.autocast("cpu", torch.bfloat16):
         dense = results(layers, batch)

@@ -69,7 +69,7 @@ def test_a_mistake_is_named(read, data, message):
 def test_sources_stack_left_to_right(configure):
     config = configure("pong", "debug", {"learner": {"gamma": "0.5"}}, seed="3")
     assert (config.learner.batch_size, config.learner.gamma, config.seed) == (16, 0.5, 3)
-    assert configure("debug", "pong").learner.batch_size == 64
+    assert configure("debug", "pong").learner.batch_size == 128
     assert configure("dqn") == configure()
 
 

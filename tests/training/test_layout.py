@@ -66,3 +66,9 @@ def test_games_get_equal_numbers_of_environments(configure, workers):
 def test_what_a_machine_cannot_do_is_refused(configure, settings, message):
     with pytest.raises(InputError, match=message):
         plan(configure(settings), ATARI, [LAPTOP], local=True)
+
+
+@pytest.mark.parametrize(("steps", "envs"), [(50_000, 16), (500_000, 156), (50_000_000, 256)])
+def test_a_short_run_gets_few_enough_environments_for_a_hundred_rounds(configure, steps, envs):
+    layout = plan(configure(total_steps=steps), ATARI, [GPU_HOST], local=True)
+    assert sum(len(worker.games) for worker in layout.workers) == envs

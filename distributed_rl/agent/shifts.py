@@ -1,0 +1,19 @@
+"""Random shifts of pictures (Kostrikov et al. 2020), so that a network cannot memorise replay."""
+
+import torch
+from torch import Tensor
+
+
+def shifted(pictures: Tensor, most: int) -> Tensor:
+    """Moves [..., height, width] by up to `most` pixels along each side.
+
+    The whole batch moves alike, so that its patches still repeat. What leaves at one edge comes
+    back at the other.
+    """
+    height, width = pictures.shape[-2:]
+    down, right = torch.randint(-most, most + 1, (2,), device=pictures.device)
+    offset, pixels = down * width + right, pictures.flatten(-2)
+    if pictures.is_cpu:  # ten times as fast as a gather, but a GPU would wait for the number
+        return pixels.roll(int(offset), -1).view(pictures.shape)
+    sources = (torch.arange(height * width, device=pictures.device) - offset) % (height * width)
+    return pixels.index_select(-1, sources).view(pictures.shape)

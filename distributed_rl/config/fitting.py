@@ -1,0 +1,63 @@
+"""Fits the settings that a user left unset to the kind of task and the length of the run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from distributed_rl.config import loading
+from distributed_rl.config.training import Config
+
+SMALL_TASK_STEPS = 200_000
+MAX_SMALL_TASK_STEPS = 2_000_000  # a longer run gets the agent that Atari gets
+
+DEFAULTS = loading.flatten(Config().model_dump())
+
+
+def unfitted(given: Mapping[str, Any]) -> Config:
+    """Checks the settings as far as that can be done without looking at the task."""
+    return loading.build(Config, {"replay.min_steps": 0, **given})
+
+
+def fit(given: Mapping[str, Any], has_images: bool) -> Config:
+    """`given` is by dotted key. What it sets is never changed."""
+    asked, values = unfitted(given), {}
+    steps = asked.total_steps
+    if not has_images and "total_steps" not in given:
+        steps = SMALL_TASK_STEPS
+        if asked.max_minutes is None and asked.stop_at_return is None:
+            values["total_steps"] = steps
+    small = _small_task(steps)
+    if not has_images and steps <= MAX_SMALL_TASK_STEPS:
+        values |= schedules(steps) | small
+    else:
+        values |= {key: DEFAULTS[key] for key in small} | schedules(steps)
+    values["replay.min_steps"] = min(values["replay.min_steps"], asked.replay.capacity)
+
+    # Settings that were fitted once, printed and given back, still count as fitted.
+    chosen = loading.flatten(asked.model_dump())
+    again = [key for key in asked.fitted if key in values and values[key] == chosen[key]]
+    fitted = [key for key in values if key not in given or key in again]
+    return loading.build(Config, {**values, **given, "fitted": fitted})
+
+
+def schedules(steps: int) -> dict[str, Any]:
+    return {
+        "exploration.anneal_steps": min(max(1, steps // 10), DEFAULTS["exploration.anneal_steps"]),
+        "replay.min_steps": min(steps // 20, DEFAULTS["replay.min_steps"]),
+        "learner.lr_schedule_steps": steps,
+    }
+
+
+def _small_task(steps: int) -> dict[str, Any]:
+    """Few updates, so each is large, and the target follows closely. docs/scores.md tests it."""
+    length = max(1, steps / SMALL_TASK_STEPS)
+    return {
+        "network.hidden": 128,
+        "learner.zero_head": True,
+        "learner.double": False,
+        "learner.lr": float(f"{3e-3 / length:.2g}"),
+        "learner.lr_schedule": "linear",
+        "learner.target_period_updates": round(16 * length),
+        "exploration.anneal_steps": max(1, steps // 5),
+        "replay.min_steps": min(steps // 20, 1000),
+        "replay.samples_per_step": 16.0,
+    }
