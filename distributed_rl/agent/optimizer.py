@@ -35,7 +35,7 @@ class Optimizer:
     ) -> None:
         """Adam has every parameter that is not `for_muon`."""
         self._settings, self._muon_dtype = settings, muon_dtype
-        self._names = {parameter: name for name, parameter in network.named_parameters()}
+        self._names: dict[Tensor, str] = {p: name for name, p in network.named_parameters()}
         self._momentum = {parameter: torch.zeros_like(parameter) for parameter in for_muon}
         self._adam = {
             p: (torch.zeros((), device=p.device), torch.zeros_like(p), torch.zeros_like(p))

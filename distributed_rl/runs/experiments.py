@@ -57,8 +57,8 @@ def group(configs: Mapping[Path, Config]) -> list[Experiment]:
     for run, config in configs.items():
         alike[tuple(_defining(config).items()), frozenset(config.fitted)].append(run)
     groups: list[_Group] = []
-    for (settings, fitted), runs in alike.items():
-        new = _Group(dict(settings), set(fitted), runs)
+    for (items, fitted), runs in alike.items():
+        new = _Group(dict(items), set(fitted), runs)
         if not any(each.takes_in(new) for each in groups):
             groups.append(new)
     every = [each.settings for each in groups]
