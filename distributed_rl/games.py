@@ -213,11 +213,11 @@ def registration(game: str) -> "EnvSpec":
                 return gymnasium.envs.registration.EnvSpec(name, factory)
     if name not in gymnasium.registry:
         others = filter(_is_registered_elsewhere, gymnasium.registry)
-        error = unknown("game", name, [*playable(), *SETS, *others])
+        mistake = unknown("game", name, [*playable(), *SETS, *others])
         if module or (name.islower() and "-v" not in name and name != "lambda"):
-            raise error
+            raise mistake
         raise InputError(
-            f"{error} (one that a script or notebook registered is known only there: move it to "
+            f"{mistake} (one that a script or notebook registered is known only there: move it to "
             f"a module, and name it as module:{name})"
         )
     return gymnasium.registry[name]

@@ -23,6 +23,8 @@ MAX_FILE_BYTES = 1_000_000
 KWARGS = "env.kwargs"
 """Any name may follow it, as in `env.kwargs.size`, and each stacks like a setting of its own."""
 WRAPPERS = "env.wrappers"
+BASE = "extends"
+"""In a file, the name of a preset that its settings go on top of."""
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the presets inside the package; a checkout has them beside it.
@@ -48,10 +50,12 @@ def stack(
             values |= flatten(source.model_dump())
         elif isinstance(source, Mapping):
             values |= flatten(source)
-        elif found := read_file(model, find(source, presets)):
-            values |= found
-        elif not is_preset(source, presets):
-            raise InputError(f"{source} holds no settings")
+        else:
+            read = read_file(model, find(source, presets))
+            if not read and not is_preset(source, presets):
+                raise InputError(f"{source} holds no settings")
+            base = [read.pop(BASE)] if BASE in read else []
+            values |= stack(model, [_preset(name, presets) for name in base], presets) | read
     known = fields(model)
     for key in values:
         if not is_known(key, known):
@@ -148,15 +152,24 @@ def _is_one_value(key: str, mapping: Mapping[Any, Any]) -> bool:
 
 def find(source: str | os.PathLike[str], presets: Path = PRESETS) -> Path:
     """The file that a preset's name or a path stands for."""
-    by_name = {file.stem: file for file in presets.glob("*.yaml")}
-    if source in by_name:
-        return by_name[str(source)]
+    if source in _by_name(presets):
+        return _preset(str(source), presets)
     path = Path(source).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a config file; to resume, use --run_dir={path}")
     if path.exists() or path.suffix or len(path.parts) > 1:
         return path
-    raise unknown("preset", str(source), by_name)
+    return _preset(str(source), presets)
+
+
+def _preset(name: str, presets: Path) -> Path:
+    if name not in _by_name(presets):
+        raise unknown("preset", name, _by_name(presets))
+    return _by_name(presets)[name]
+
+
+def _by_name(presets: Path) -> dict[str, Path]:
+    return {file.stem: file for file in presets.glob("*.yaml")}
 
 
 def read_stored(data: bytes, place: str | Path) -> dict[str, Any]:
@@ -209,7 +222,7 @@ def read_file(model: type[Section], path: Path, is_stored: bool = False) -> dict
         if is_untyped(key) and is_known(key, known):
             value = untyped.from_node(f"{place}: {key}", node)
             values.update(flatten({key: {} if key == KWARGS and value is None else value}))
-        elif key in known:
+        elif key in known or (key == BASE and isinstance(node, yaml.ScalarNode)):
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             if not all(isinstance(item, yaml.ScalarNode) for item in items):
                 raise InputError(f"{place}: {key} takes a value, not further settings")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from distributed_rl import games
-from distributed_rl.config import loading
+from distributed_rl.config import fitting, loading
 from distributed_rl.config.fields import Count, Section
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
@@ -57,7 +57,7 @@ def grid(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list
     for chosen, (labels, stacked) in itertools.product(itertools.product(*axes.values()), stacks):
         own = dict(zip(axes, chosen, strict=True))
         values = stacked | loading.flatten(own)
-        config = loading.build(Config, values)
+        config = fitting.unfitted(values)
         parsed = own | loading.flatten(config.model_dump())
         if loading.WRAPPERS in values:
             values[loading.WRAPPERS] = config.env.wrappers  # classes by their names

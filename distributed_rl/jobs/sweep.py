@@ -17,7 +17,7 @@ from typing import Any, Literal
 import gymnasium
 
 from distributed_rl import games, ray_session
-from distributed_rl.config import loading
+from distributed_rl.config import fitting, loading
 from distributed_rl.config.fields import Role
 from distributed_rl.config.sweep import SweepConfig, alternatives, grid
 from distributed_rl.config.training import Config
@@ -150,7 +150,7 @@ def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> l
         values = dict.fromkeys(DECIDED_AFRESH) | values
         if mirror := values.get("mirror"):
             values["mirror"] = f"{mirror.rstrip('/')}/{name}"
-        planned = loading.build(Config, values)
+        planned = fitting.unfitted(values)
         for game in planned.games + planned.held_out:
             games.check(game)
             _check_importable(game)

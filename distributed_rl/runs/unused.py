@@ -1,51 +1,63 @@
 """Settings that a run would ignore.
 
-A user's own choice of one is refused. A preset's is not, or presets would not stack on each other,
-and neither is one that a run was begun with.
+A user's own choice of one is refused. A preset's is only named, or presets would not stack on each
+other, and so is one among settings that were printed or stored whole.
 """
 
+import itertools
+import os
 from collections.abc import Sequence
 
-from distributed_rl.config import loading
-from distributed_rl.config.fields import Section
+from distributed_rl.config import fitting, loading
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
 
 ATARI_ONLY = (
-    *("screen_size", "grayscale", "frame_skip", "sticky_actions", "noop_max"),
-    *("terminal_on_life_loss", "full_action_space"),
+    *("env.screen_size", "env.grayscale", "env.frame_skip", "env.sticky_actions", "env.noop_max"),
+    *("env.terminal_on_life_loss", "env.full_action_space"),
 )
+ANNEALED = ("exploration.start", "exploration.end", "exploration.anneal_steps")
+LADDER = ("exploration.ladder_base", "exploration.ladder_exponent")
+SCHEDULED = ("learner.lr_schedule_steps", "learner.final_lr_fraction")
 
 
 def unused(config: Config, spec: Spec) -> dict[str, str]:
     """Those that differ from their defaults to no effect, each with what it would need."""
     is_ladder = config.exploration.kind == "ladder"
-    has_motion = config.network.trunk == "cnn" and spec.pixels and spec.stack > 1
-    conditions = [
-        (has_motion, "network.trunk=cnn and stacked images", "network", ["motion_gain"]),
-        (
-            not is_ladder,
-            "exploration.kind=annealed",
-            "exploration",
-            ["start", "end", "anneal_steps"],
-        ),
-        (is_ladder, "exploration.kind=ladder", "exploration", ["ladder_base", "ladder_exponent"]),
-        (spec.atari, "an Atari game", "env", ATARI_ONLY),
-        (not spec.atari, "a Gymnasium environment", "workers", ["overlap"]),
+    has_cnn = config.network.trunk == "cnn" and spec.pixels
+    conditions: list[tuple[Sequence[str], str, bool]] = [
+        (["network.motion_gain"], "network.trunk=cnn on stacks", has_cnn and spec.stack > 1),
+        (["network.cnn_last_filters"], "network.trunk=cnn on images", has_cnn),
+        (["learner.shift_pixels"], "images", spec.pixels),
+        (SCHEDULED, "a learner.lr_schedule", config.learner.lr_schedule != "constant"),
+        (ANNEALED, "exploration.kind=annealed", not is_ladder),
+        (LADDER, "exploration.kind=ladder", is_ladder),
+        (ATARI_ONLY, "an Atari game", spec.atari),
+        (["workers.overlap"], "a Gymnasium environment", not spec.atari),
     ]
-    values, fields = loading.flatten(config.model_dump()), loading.fields(Config)
+    values = loading.flatten(config.model_dump())
     return {
         key: needs
-        for is_met, needs, section, names in conditions
-        for key in (f"{section}.{name}" for name in names)
-        if not is_met and values[key] not in (fields[key].default, None)
+        for keys, needs, is_met in conditions
+        for key in keys
+        if not is_met and values[key] != fitting.DEFAULTS[key] and key not in config.fitted
     }
 
 
 def refuse_unused(sources: Sequence[loading.Source], *runs: dict[str, str]) -> None:
-    """Refuses a setting that the user gave, and that is `unused` in every one of the runs."""
-    own = [each for each in sources if not (isinstance(each, Section) or loading.is_preset(each))]
-    for key in loading.stack(Config, own):
+    """Refuses a setting that the user chose, and that is `unused` in every one of the runs."""
+    for key in itertools.chain(*map(_chosen_in, sources)):
         if all(key in run for run in runs):
             raise InputError(f"{key} has no effect without {runs[0][key]}; leave it out")
+
+
+def _chosen_in(source: loading.Source) -> list[str]:
+    if loading.is_preset(source):
+        return []
+    if isinstance(source, str | os.PathLike):  # without any preset that it extends
+        keys = list(loading.read_file(Config, loading.find(source)))
+    else:
+        keys = list(loading.stack(Config, [source]))
+    is_whole = len(keys) > len(fitting.DEFAULTS) / 2  # an earlier release had fewer
+    return [] if is_whole else keys

@@ -20,6 +20,8 @@ DEVICE_FILL = 0.8  # the part of the learner's memory that replay may take
 GPU_RESERVE_BYTES = 4e9  # for each process's CUDA context, and the update's activations
 WORKERS_PER_LOCAL_CORE = 4
 WORKERS_PER_GPU = 8
+MIN_ROUNDS = 100  # in a run: with more environments, a short one would act on too few policies
+MIN_ENVS = 16  # in all, however short the run
 MAX_DEFAULT_SHARDS = 8  # each costs the driver two calls for every draw
 # Of a run's share of a GPU, as Ray counts it. The workers have the rest, so a full card takes no
 # other run's.
@@ -150,7 +152,7 @@ def plan_workers(
     slots = (slots + [extra] * count)[:count]
 
     sizes = [
-        settings.envs or _envs_in_worker(config, spec, on_gpu, shard_capacity, cost)
+        settings.envs or _envs_in_worker(config, spec, on_gpu, shard_capacity, count, cost)
         for _, on_gpu in slots
     ]
     if not settings.envs:  # a few more, so that every game has the same number
@@ -174,11 +176,15 @@ def plan_workers(
 
 
 def _envs_in_worker(
-    config: Config, spec: Spec, on_gpu: bool, shard_capacity: int, cost: StepCost
+    config: Config, spec: Spec, on_gpu: bool, shard_capacity: int, workers: int, cost: StepCost
 ) -> int:
     usual = 64 if on_gpu or cost.waits or not spec.pixels else 32
-    # A round fills 1/16 of a shard; or 1/4, where each further environment is further speed.
-    room = shard_capacity // config.segment_steps // (4 if cost.waits else 16)
+    room = shard_capacity // config.segment_steps // 16  # a round fills 1/16 of a shard
+    planned_steps = min(config.total_steps, config.learner.lr_schedule_steps)
+    in_round = max(MIN_ENVS, planned_steps // MIN_ROUNDS // config.segment_steps)
+    room = min(room, math.ceil(in_round / workers))
+    if cost.waits:  # speed is in proportion to their number, which is worth larger rounds
+        room = shard_capacity // config.segment_steps // 4
     tick_seconds = max(ROUND_SECONDS / config.segment_steps, cost.seconds)
     seconds_each = cost.cpu_seconds if cost.waits else cost.seconds
     return max(1, int(min(usual, room, tick_seconds / seconds_each if seconds_each else usual)))

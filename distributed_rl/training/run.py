@@ -130,6 +130,8 @@ def _run(
         if probed:
             logger.info("%s", description.of_input(config, spec, probed.game))
             logger.info("%s", description.of_cost(cost, plan.workers[0].overlap))
+        if idle := unused(config, spec):
+            logger.info("Of no effect in this run: %s.", ", ".join(idle))
         logger.info("Layout: %s.", plan.describe())
         storage = Storage(folder.path, config, spec, start.trained_on, start.earlier_arguments)
         replay = storage.replay.open(steps) if steps else Contents()

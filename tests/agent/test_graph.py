@@ -14,9 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from distributed_rl.agent.graph import undone
 from distributed_rl.agent.learner import Learner
+from distributed_rl.agent.worker import Worker
+from distributed_rl.envs.spec import describe
 from distributed_rl.replay.segments import SegmentWriter
 from distributed_rl.replay.shard import Shard
-from tests.agent.examples import MUNCHAUSEN, PICTURES, configure, observations, random_batch
+from tests.agent.examples import CPU, MUNCHAUSEN, PICTURES, configure, observations, random_batch
+from tests.own_envs import Robot
 
 BATCH = 4
 SMALL = {
@@ -26,6 +29,7 @@ SMALL = {
 }
 AGENTS = {
     **{preset: configure(preset, SMALL) for preset in ("dqn", "classic", "rainbow", "strong")},
+    "quick": configure("quick", SMALL, learner={"target_tau": 0.5}),
     "the_rest": configure(
         SMALL,
         learner=MUNCHAUSEN | {"munchausen_policy": "target"},
@@ -223,13 +227,17 @@ def test_each_replay_draws_fresh_noise_and_quantiles(config, random, device):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_an_update_on_parts_and_masks_can_be_captured(precision):
-    config = configure(SMALL, {"games": Robot, "learner.precision": precision})
+    config = configure(
+        SMALL, {"games": Robot, "learner.precision": precision}, learner={"shift_pixels": 2}
+    )
     spec = describe(config.games, config.env)
     worker = Worker(config, spec, config.games, np.random.SeedSequence(0), CPU)
     played = worker.collect(np.ones(1), 10**9, 0, None)[1]
-    reports = []
-    for kind in Learner, RecordedLearner:
-        learner = kind(config, spec, CPU, Shard(config, spec, 1024, CPU))
+    kinds = (Learner, RecordedLearner)
+    eager, captured = (kind(config, spec, CPU, Shard(config, spec, 1024, CPU)) for kind in kinds)
+    for learner in eager, captured:
         learner.shard.add(played)
-        reports.append([one_update(learner, seed) for seed in range(3)])
-    assert reports[0][1:] == reports[1][1:] and reports[0][1] != reports[0][2]
+        one_update(learner, 0)
+    restore(captured, snapshot(eager))
+    ours, theirs = ([one_update(each, seed) for seed in (1, 2)] for each in (captured, eager))
+    assert ours == theirs and ours[0] != ours[1]

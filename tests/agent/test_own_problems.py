@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from distributed_rl.agent.learner import Learner
+from distributed_rl.agent.shifts import shifted_images
+from distributed_rl.agent.user_trunk import inputs_of
 from distributed_rl.agent.worker import Unfinished, Worker
 from distributed_rl.envs.spec import describe
 from distributed_rl.evaluation.play import Episode, Rules, play
@@ -157,3 +159,15 @@ def test_an_episode_reports_the_numbers_of_its_last_info(configure):
     episodes = fill(worker, shard, 1)[0].episodes
     assert {episode.score for episode in episodes} == {0, 1}
     assert all(episode.info == {"count": 1, "is_success": episode.score} for episode in episodes)
+
+
+def test_a_shift_moves_the_image_and_no_other_part(configure):
+    spec, worker, shard = start(configure(SMALL, games=Robot))
+    fill(worker, shard, 1)
+    observation = shard.sample(16).observation
+    before = inputs_of(observation, spec)
+    moved = [inputs_of(shifted_images(observation, spec, 3), spec) for _ in range(5)]
+    assert any(not torch.equal(after["camera"], before["camera"]) for after in moved)
+    for after in moved:
+        assert torch.equal(after["camera"].sum((2, 3)), before["camera"].sum((2, 3)))
+        assert all(torch.equal(after[name], before[name]) for name in ("map", "sensor"))

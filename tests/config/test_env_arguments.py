@@ -25,7 +25,7 @@ AWKWARD = {
 @pytest.fixture
 def printed(capsys):
     def run(*arguments):
-        assert main(["train", *map(str, arguments), "--print_config"]) == 0
+        assert main(["train", f"--games={GAME}", *map(str, arguments), "--print_config"]) == 0
         return capsys.readouterr().out
 
     return run
@@ -102,7 +102,7 @@ def test_both_are_axes_of_a_sweep_and_tell_its_experiments_apart(monkeypatch, tm
             last.settings
         )
     configs = {trial.run_dir: trial.config for trial in result.trials[::2]}
-    configs[tmp_path / "plain"] = loading.load(Config, [{"games": GAME}])
+    configs[tmp_path / "plain"] = resolve([{"games": GAME}])
     assert [each.label for each in experiments.group(configs)] == [
         f"env.kwargs.size={size}" for size in ("1+2", 7, "unset")
     ]

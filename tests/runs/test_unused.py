@@ -4,6 +4,7 @@ import pytest
 
 from distributed_rl import InputError, ray_session, sweep, train
 from distributed_rl.config import loading
+from distributed_rl.runs.settings import resolve
 from tests.made_up import scored_run
 
 CARTPOLE = {"games": "CartPole-v1"}
@@ -32,6 +33,7 @@ def without_ray(monkeypatch, tmp_path):
         ("network.motion_gain", 8, CARTPOLE),
         ("exploration.end", 0.1, {"exploration.kind": "ladder"}),
         ("exploration.ladder_base", 0.1, {}),
+        ("learner.shift_pixels", 2, CARTPOLE),
         ("env.frame_skip", 2, CARTPOLE),
         ("workers.overlap", True, {}),
     ],
@@ -45,6 +47,16 @@ def test_the_user_s_own_idle_setting_is_refused(command, key, value, others):
 def test_a_preset_s_is_not(preset):
     with pytest.raises(ReachedRay):
         train(preset, "debug", CARTPOLE, {"exploration.kind": "ladder", "held_out": []})
+
+
+def test_nor_is_one_in_a_printed_file_or_in_a_preset_that_a_file_extends(tmp_path):
+    (tmp_path / "printed.yaml").write_text(loading.to_yaml(resolve(["apex", "debug", CARTPOLE])))
+    (tmp_path / "mine.yaml").write_text(
+        "extends: debug\ngames: CartPole-v1\nexploration.kind: ladder"
+    )
+    for file in "printed.yaml", "mine.yaml":
+        with pytest.raises(ReachedRay):
+            train(file)
 
 
 def test_nor_is_one_that_a_run_was_begun_with_or_that_part_of_a_sweep_uses(tmp_path):

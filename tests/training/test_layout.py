@@ -92,3 +92,9 @@ def test_a_worker_is_given_time_for_its_slowest_tick(configure):
     layout = plan(configure({"workers.envs": 8}), VECTORS, [LAPTOP], True, StepCost(30, 30, 200))
     assert layout.worker_seconds > 8 * 30 + 200
     assert plan(configure(), ATARI, [LAPTOP], True).worker_seconds == 0
+
+
+@pytest.mark.parametrize(("steps", "envs"), [(50_000, 16), (500_000, 156), (50_000_000, 256)])
+def test_a_short_run_gets_few_enough_environments_for_a_hundred_rounds(configure, steps, envs):
+    layout = plan(configure(total_steps=steps), ATARI, [GPU_HOST], local=True)
+    assert sum(len(worker.games) for worker in layout.workers) == envs
