@@ -21,7 +21,7 @@ from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError, RunError
 from distributed_rl.runs import mirror
-from distributed_rl.runs.unused import refuse_unused, unused
+from distributed_rl.runs.unused import chosen, unused
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +38,9 @@ def submit(
 ) -> int:
     """Returns the job's exit status. `include` names further files that an environment needs."""
     given = loading.stack(Config, sources)
-    idle = _check(given)
-    if not (given.get("run_dir") or given.get("mirror")):  # or it may be a resume
-        refuse_unused(sources, idle)
-    given = {key: value for key, value in given.items() if key not in idle}
+    # Among flags, the head could not tell a preset's idle settings from the user's.
+    for key in _check(given).keys() - chosen(sources):
+        given.pop(key, None)
     uploads = dict(_own_modules()) | dict(_included(include))
     if sum(file.stat().st_size for file in uploads.values()) > MAX_UPLOAD_BYTES:
         raise InputError(f"the files to upload are over the limit of {MAX_UPLOAD_BYTES:,} bytes")
@@ -66,7 +65,7 @@ def submit(
 def _check(given: Mapping[str, Any]) -> dict[str, str]:
     """Refuses here what the head would refuse, and imports the user's own code.
 
-    Returns the `unused` settings: among flags, the head could not tell a preset's from the user's.
+    Returns the `unused` settings.
     """
     is_whole = True
     try:

@@ -1,10 +1,9 @@
 """Settings that a run would ignore.
 
-A user's own choice of one is refused. A preset's is only named, or presets would not stack on each
-other, and so is one among settings that were printed or stored whole.
+A user's own choice of one is refused. So that sources stack, one is only named if it is a preset's,
+or among settings that were printed whole, or was made idle by a later source.
 """
 
-import itertools
 import os
 from collections.abc import Sequence
 
@@ -20,6 +19,13 @@ ATARI_ONLY = (
 ANNEALED = ("exploration.start", "exploration.end", "exploration.anneal_steps")
 LADDER = ("exploration.ladder_base", "exploration.ladder_exponent")
 SCHEDULED = ("learner.lr_schedule_steps", "learner.final_lr_fraction")
+SWITCHES = {
+    "exploration.kind": ("exploration.",),
+    "learner.lr_schedule": SCHEDULED,
+    "network.trunk": ("network.",),
+    "games": ("env.", "network.", "learner.shift_pixels", "workers.overlap"),
+}
+"""Settings that decide whether others, which begin like this, have an effect."""
 
 
 def unused(config: Config, spec: Spec) -> dict[str, str]:
@@ -47,9 +53,19 @@ def unused(config: Config, spec: Spec) -> dict[str, str]:
 
 def refuse_unused(sources: Sequence[loading.Source], *runs: dict[str, str]) -> None:
     """Refuses a setting that the user chose, and that is `unused` in every one of the runs."""
-    for key in itertools.chain(*map(_chosen_in, sources)):
+    for key in chosen(sources):
         if all(key in run for run in runs):
             raise InputError(f"{key} has no effect without {runs[0][key]}; leave it out")
+
+
+def chosen(sources: Sequence[loading.Source]) -> list[str]:
+    """The settings that the user gave one by one, unless a later source may have set them aside."""
+    keys: list[str] = []
+    for source in sources:
+        switched = tuple(SWITCHES.get(key, ()) for key in loading.stack(Config, [source]))
+        keys = [key for key in keys if not any(map(key.startswith, switched))]
+        keys += _chosen_in(source)
+    return keys
 
 
 def _chosen_in(source: loading.Source) -> list[str]:

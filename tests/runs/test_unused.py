@@ -49,6 +49,14 @@ def test_a_preset_s_is_not(preset):
         train(preset, "debug", CARTPOLE, {"exploration.kind": "ladder", "held_out": []})
 
 
+def test_a_later_source_may_set_an_earlier_choice_aside_but_not_the_other_way_round():
+    sources = [{"exploration.end": 0.1}, {"exploration.kind": "ladder"}]
+    with pytest.raises(ReachedRay):
+        train("debug", *sources, CARTPOLE)
+    with pytest.raises(InputError, match=r"exploration\.end has no effect"):
+        train("debug", *reversed(sources), CARTPOLE)
+
+
 def test_nor_is_one_in_a_printed_file_or_in_a_preset_that_a_file_extends(tmp_path):
     (tmp_path / "printed.yaml").write_text(loading.to_yaml(resolve(["apex", "debug", CARTPOLE])))
     (tmp_path / "mine.yaml").write_text(
