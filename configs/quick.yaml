@@ -13,7 +13,7 @@ learner:
   lr_schedule: linear
   weight_decay: 0.1
   zero_head: true
-  shift_pixels: 3
+  shift_pixels: 2
   hl_gauss: true
   double: false
   target_period_updates: 50

@@ -5,14 +5,15 @@ from torch import Tensor
 
 
 def shifted(pictures: Tensor, most: int) -> Tensor:
-    """Moves [..., height, width] by up to `most` pixels along each side.
+    """Moves [..., height, width] by up to `most` pixels along each side, on half of the calls.
 
     The whole batch moves alike, so that its patches still repeat. What leaves at one edge comes
-    back at the other.
+    back at the other. If every batch moved, exact places such as a paddle's would be learned late.
     """
     height, width = pictures.shape[-2:]
     down, right = torch.randint(-most, most + 1, (2,), device=pictures.device)
-    offset, pixels = down * width + right, pictures.flatten(-2)
+    is_moved = torch.randint(2, (), device=pictures.device)
+    offset, pixels = is_moved * (down * width + right), pictures.flatten(-2)
     if pictures.is_cpu:  # ten times as fast as a gather, but a GPU would wait for the number
         return pixels.roll(int(offset), -1).view(pictures.shape)
     sources = (torch.arange(height * width, device=pictures.device) - offset) % (height * width)

@@ -12,7 +12,7 @@ def test_a_batch_moves_as_one_by_every_offset_up_to_the_limit(is_cpu, monkeypatc
     torch.manual_seed(0)
     pictures, seen = torch.randint(256, (3, 2, 1, 12, 9), dtype=torch.uint8), set()
     offsets = set(itertools.product(range(-2, 3), repeat=2))
-    for _ in range(200):
+    for _ in range(500):
         inner = shifted(pictures, 2)[..., 3:-3, 2:-2]
         (found,) = [
             (y, x)
