@@ -5,7 +5,10 @@ BIN := .venv/bin
 .PHONY: demo test test-slow check setup peers benchmark
 
 demo: setup
-	$(BIN)/drl train pong --max_minutes=4
+	$(BIN)/drl train pong --total_steps=300000 --run_dir=runs/demo
+	$(BIN)/drl eval runs/demo --episodes=10
+	$(BIN)/drl watch runs/demo --max_seconds=60
+	$(BIN)/drl report runs/demo --out=report.html
 
 test: setup
 	$(BIN)/python -m pytest -m 'not slow'

@@ -5,7 +5,7 @@ network:
   hidden: 256
   cnn_last_filters: 32
   motion_gain: 8
-  head: c51
+  head: hl_gauss
 learner:
   batch_size: 128
   optimizer: muon
@@ -14,7 +14,6 @@ learner:
   weight_decay: 0.1
   zero_head: true
   shift_pixels: 2
-  hl_gauss: true
   double: false
   target_period_updates: 50
 exploration:

@@ -117,7 +117,7 @@ class QNetwork(nn.Module):
 
     def mean(self, outputs: Tensor) -> Tensor:
         """The expected return: [batch, outputs, ...] to [batch, ...]."""
-        if self.settings.head == "c51":
+        if self.settings.has_atoms:
             return (outputs.softmax(1).movedim(1, -1) * self.to_returns(self.atoms)).sum(-1)
         returns = self.to_returns(outputs)
         return returns.squeeze(1) if self.settings.head == "scalar" else returns.mean(1)
@@ -153,7 +153,7 @@ class QNetwork(nn.Module):
         settings = self.settings
         if settings.head == "scalar":
             return 1
-        if settings.head == "c51":
+        if settings.has_atoms:
             atoms = torch.linspace(*settings.c51_range(spec.pixels), settings.c51_atoms)
             self.register_buffer("atoms", atoms, persistent=False)
             return len(atoms)

@@ -52,7 +52,7 @@ class Objective(nn.Module):
         taken = losses.of_action(prediction.outputs, batch.action)
         with torch.no_grad():
             wanted = self._td_target(batch, online, target, prediction.outputs)
-        if self.config.network.head == "c51":
+        if self.config.network.has_atoms:
             loss, error = losses.categorical_loss(taken, wanted)
         elif prediction.fractions is not None:
             kappa = settings.quantile_kappa
@@ -64,15 +64,15 @@ class Objective(nn.Module):
     def _td_target(
         self, batch: Batch, online: QNetwork, target: QNetwork, outputs: Tensor
     ) -> Tensor:
-        """[batch, outputs]: values on the network's scale, or for C51 the chance of each atom."""
-        settings = self.config.learner
-        is_categorical = self.config.network.head == "c51" and not settings.hl_gauss
+        """[batch, outputs]: values on the network's scale, or the chance of each atom."""
+        settings, head = self.config.learner, self.config.network.head
+        is_categorical = head == "c51"
         next_outputs = target.predict(batch.next_observation, batch.next_legal).outputs
         if settings.double:
             next_q = online(batch.next_observation, batch.next_legal)
         else:
             next_q = target.q_values(next_outputs, batch.next_legal)
-        if settings.hl_gauss:
+        if head == "hl_gauss":  # only the means count, and without double Q they are known
             means = target.mean(next_outputs) if settings.double else next_q.nan_to_num(neginf=0)
             later = means[:, None]
         else:
@@ -87,7 +87,7 @@ class Objective(nn.Module):
 
         returns = target.to_returns(target.atoms) if is_categorical else later
         values = target.from_returns(losses.bootstrap(reward, batch.discount, returns))
-        if settings.hl_gauss:
+        if head == "hl_gauss":
             return losses.bell(values, target.atoms)
         return losses.project(values, later, target.atoms) if is_categorical else values
 

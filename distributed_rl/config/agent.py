@@ -30,8 +30,8 @@ class NetworkConfig(Section):
     """Give the value and the advantages a hidden layer each, not one to share."""
     layer_norm: bool = True
     """Normalise the last hidden layer."""
-    head: Literal["scalar", "c51", "quantile", "iqn"] = "scalar"
-    """Learn a return's mean, the chances of fixed atoms, or fixed or drawn quantiles."""
+    head: Literal["scalar", "hl_gauss", "c51", "quantile", "iqn"] = "scalar"
+    """Learn a return's mean, as a number or over atoms; the atoms' chances; or quantiles."""
     noisy: bool = False
     """Explore through learned noise in the layers after the trunk."""
     noisy_sigma: Positive = Field(0.5, le=100)
@@ -47,7 +47,7 @@ class NetworkConfig(Section):
     impala_layer_norm: bool = False
     """Normalise each of the IMPALA trunk's three stages before its residual blocks."""
     c51_atoms: Annotated[Count, Field(ge=2, le=512)] = 51
-    """Evenly spaced returns that C51 gives chances to."""
+    """Evenly spaced returns that c51 and hl_gauss give chances to."""
     c51_min: float | None = Field(None, ge=-1e9)
     """C51's lowest atom. Unset: -10 for pictures, -100 for vectors."""
     c51_max: float | None = Field(None, le=1e9)
@@ -60,6 +60,10 @@ class NetworkConfig(Section):
     @property
     def own_trunk(self) -> bool:
         return self.trunk not in ("cnn", "impala")
+
+    @property
+    def has_atoms(self) -> bool:
+        return self.head in ("c51", "hl_gauss")
 
     @property
     def quantile_count(self) -> int:
@@ -79,8 +83,8 @@ class NetworkConfig(Section):
             check_import_name("network.trunk", self.trunk, "cnn, impala or module:Class")
         if self.trunk != "impala":
             _refuse_unused(self, "network.impala_", "network.trunk=impala")
-        if self.head != "c51":
-            _refuse_unused(self, "network.c51_", "network.head=c51")
+        if not self.has_atoms:
+            _refuse_unused(self, "network.c51_", "network.head=c51 or hl_gauss")
         if self.head != "iqn":
             _refuse_unused(self, "network.iqn_", "network.head=iqn")
         if self.head not in ("quantile", "iqn"):
@@ -126,8 +130,6 @@ class LearnerConfig(Section):
     """Let the online network pick the target's action (double Q), not the target's own max."""
     loss: Literal["squared", "huber"] = "squared"
     """Penalty on a scalar head's TD error."""
-    hl_gauss: bool = False
-    """Fit a c51 head to a narrow bell around the mean target, not to the return's distribution."""
     quantile_kappa: float = Field(1.0, ge=0)
     """Errors below this get a squared penalty from quantile heads. 0 gives exact quantiles."""
     munchausen: bool = False
@@ -178,13 +180,11 @@ def check_agent(
     """Refuses settings of different sections that make no sense together."""
     if network.head != "scalar":
         _refuse_unused(learner, "learner.loss", "network.head=scalar")
-    if network.head != "c51":
-        _refuse_unused(learner, "learner.hl_gauss", "network.head=c51")
     if network.head not in ("quantile", "iqn"):
         _refuse_unused(learner, "learner.quantile_", "network.head=quantile or iqn")
-    if network.head == "c51" and clip_rewards is False and network.c51_min is None:
+    if network.has_atoms and clip_rewards is False and network.c51_min is None:
         raise ValueError(
-            "network.head=c51 with env.clip_rewards=false needs network.c51_min and "
+            f"network.head={network.head} with env.clip_rewards=false needs network.c51_min and "
             "network.c51_max, since returns beyond them are cut off"
         )
     other_scale = {

@@ -213,8 +213,8 @@ def test_quantiles_with_rescaling_are_unsquashed_one_by_one():
 @pytest.mark.parametrize(("settings", "best"), [(MAX, 0.75), ({}, -0.5)], ids=["max", "double"])
 def test_hl_gauss_fits_a_bell_around_the_mean_target(settings, best):
     atoms = range(-4, 5)
-    network = {"head": "c51", "c51_atoms": 9, "c51_min": -4, "c51_max": 4}
-    config = configure(learner=settings | {"hl_gauss": True}, **network)
+    network = {"head": "hl_gauss", "c51_atoms": 9, "c51_min": -4, "c51_max": 4}
+    config = configure(learner=settings, **network)
 
     def with_means(*means):  # all the chance is on the two outer atoms
         return logits(*([(4 - mean) / 8, *[0] * 7, (4 + mean) / 8] for mean in means))
