@@ -110,7 +110,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=6)
     parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--unsaved", action="store_true", help="Do not save replay.")
     options = parser.parse_args()
     with local_cluster(options.workers) as cluster, tempfile.TemporaryDirectory() as scratch:
-        measured = measure(cluster, Path(scratch), options.workers, options.seconds)
+        saved = not options.unsaved
+        measured = measure(cluster, Path(scratch), options.workers, options.seconds, saved)
     print(json.dumps({"measured": measured, "projected": project(measured)}, indent=1))

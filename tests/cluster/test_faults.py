@@ -75,6 +75,7 @@ def watched_run(cluster, tmp_path_factory):
 
     def watched_offer(shards, rollout):
         if len(holders) < 20:
+            ray.wait([rollout.segments], fetch_local=False)  # the report can be ready before it
             found = ray.experimental.get_object_locations([rollout.segments])[rollout.segments]
             holders.append(set(found["node_ids"]))
             assert ray.get_runtime_context().get_node_id() == cluster.nodes.head_node.node_id
