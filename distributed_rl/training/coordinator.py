@@ -201,7 +201,7 @@ class Coordinator:
         is_playing = self._shards.ready and self._limiter.steps < self._config.total_steps
         if is_time and is_playing and (row := self._row()):
             self._outputs.log(row)
-        elif self._workers.unfinished_steps:
+        elif self._workers.unfinished_steps and not self._spec.atari:
             self._log_slow_play()
 
     def _log_slow_play(self) -> None:
