@@ -53,7 +53,6 @@ def _small_task(steps: int) -> dict[str, Any]:
     return {
         "network.hidden": 128,
         "learner.zero_head": True,
-        "learner.double": False,
         "learner.lr": float(f"{3e-3 / length:.2g}"),
         "learner.lr_schedule": "linear",
         "learner.target_period_updates": round(16 * length),
