@@ -121,7 +121,7 @@ class LearnerConfig(Section):
     zero_head: bool = False
     """Start the last layer at zero, so that the target's max has no noise to pick from."""
     shift_pixels: Whole = Field(0, le=16)
-    """Move every other batch of pictures at random, by up to this many pixels each way."""
+    """Move half of the batches of pictures at random, by up to this many pixels each way."""
     gamma: Fraction = 0.99
     """Discount for each step."""
     n_step: Count = Field(3, le=100)
