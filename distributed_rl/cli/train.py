@@ -12,7 +12,7 @@ from distributed_rl.config.training import Config
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    presets = ", ".join(sorted(file.stem for file in loading.PRESETS.glob("*.yaml")))
+    presets = ", ".join(sorted(loading.presets_by_name()))
     parser.usage = "drl train [PRESET_OR_FILE ...] [--setting=value ...]"
     parser.add_argument(
         "sources",

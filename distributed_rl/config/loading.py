@@ -152,23 +152,25 @@ def _is_one_value(key: str, mapping: Mapping[Any, Any]) -> bool:
 
 def find(source: str | os.PathLike[str], presets: Path = PRESETS) -> Path:
     """The file that a preset's name or a path stands for."""
-    if source in _by_name(presets):
-        return _preset(str(source), presets)
+    by_name = presets_by_name(presets)
+    if source in by_name:
+        return by_name[str(source)]
     path = Path(source).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a config file; to resume, use --run_dir={path}")
     if path.exists() or path.suffix or len(path.parts) > 1:
         return path
-    return _preset(str(source), presets)
+    raise unknown("preset", str(source), by_name)
 
 
 def _preset(name: str, presets: Path) -> Path:
-    if name not in _by_name(presets):
-        raise unknown("preset", name, _by_name(presets))
-    return _by_name(presets)[name]
+    by_name = presets_by_name(presets)
+    if name not in by_name:
+        raise unknown("preset", name, by_name)
+    return by_name[name]
 
 
-def _by_name(presets: Path) -> dict[str, Path]:
+def presets_by_name(presets: Path = PRESETS) -> dict[str, Path]:
     return {file.stem: file for file in presets.glob("*.yaml")}
 
 
