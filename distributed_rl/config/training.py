@@ -47,6 +47,8 @@ class WorkersConfig(Section):
     """Environments in each worker. Unset: sized to the worker."""
     threads: Incidental[Count | None] = Field(None, le=256)
     """Cores for each worker. Unset: 4 beside a GPU, else 1."""
+    device: Incidental[Literal["auto", "cpu", "cuda"]] = "auto"
+    """Where actions are chosen. auto: for pictures, on a GPU if the learner has one."""
     overlap: Incidental[bool | None] = None
     """Step each Gymnasium environment on a thread of its own. Unset: if it mostly waits."""
     weights_period_updates: Count = 16
@@ -161,6 +163,8 @@ class Config(Section):
             )
         if learner.batch_size % learner.count:
             raise ValueError("learner.batch_size must be a multiple of learner.count")
+        if workers.device == "cuda" and learner.device == "cpu":
+            raise ValueError("workers.device=cuda needs the learner on a GPU too")
         if replay.shards and replay.shards < learner.count:
             raise ValueError("replay.shards must be at least learner.count: each has its own")
         if workers.count and workers.envs and workers.count * workers.envs < len(self.games):

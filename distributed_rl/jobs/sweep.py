@@ -29,6 +29,7 @@ from distributed_rl.runs.settings import resolve
 from distributed_rl.runs.unused import refuse_unused, unused
 from distributed_rl.signals import signals
 from distributed_rl.training import layout, nodes
+from distributed_rl.training.gpus import examined
 from distributed_rl.training.metrics import has_reached
 
 PROCESS_BYTES = 1.5e9  # a run's driver, learner and first worker, before any replay
@@ -86,11 +87,9 @@ def sweep(*sources: loading.Source, dry_run: bool = False, **settings: Any) -> S
     address = trials[0].config.address
     is_local = ray_session.is_local(address)
     with signals() as interrupted, ray_session.connect(address):
-        live = (
-            [nodes.this_machine(trials[0].config.learner.device)]
-            if is_local
-            else nodes.with_gpu_memory(nodes.survey(), 60)
-        )
+        live = examined(nodes.survey(), trials[0].config)
+        if is_local:
+            live = [live[0]._replace(memory=nodes.this_machine().memory)]
         slots, share = share_out([trial.config for trial in waiting], live, options.parallel)
         logger.info("%d at a time, each sized to %d CPUs and %g GPUs.", slots, *share.values())
         _run_all(waiting, slots, share, interrupted)

@@ -24,6 +24,7 @@ from distributed_rl.replay.segments import Segments
 from distributed_rl.runs.saved_replay import Priorities
 from distributed_rl.runs.storage import Snapshot
 from distributed_rl.training.cores import FreeCores
+from distributed_rl.training.gpus import take_own_card
 from distributed_rl.training.layout import Layout, WorkerPlan
 
 WITH_PAYLOAD = {"collect", "sample", "train_on", "weights", "snapshot", "priorities"}
@@ -175,7 +176,7 @@ def _prepare(config: Config, seed: np.random.SeedSequence, cuda: bool) -> torch.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    return torch.device("cuda" if cuda else "cpu")
+    return take_own_card() if cuda else torch.device("cpu")
 
 
 def _choose_gloo_interface() -> None:

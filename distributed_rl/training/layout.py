@@ -120,7 +120,8 @@ def allowance(config: Config, nodes: list[Node]) -> list[Node]:
             break
         cores, cards = min(node.cpus, cpus), min(node.gpus, gpus)
         memory = node.memory * (cores / node.cpus if node.cpus else 1)
-        allowed.append(Node(node.id, cores, cards, memory, node.gpu_memory * min(cards, 1)))
+        gpu_memory = min(node.gpu_memory * min(cards, 1), node.free_gpu_memory)
+        allowed.append(Node(node.id, cores, cards, memory, gpu_memory))
         cpus, gpus = cpus - cores, gpus - cards
     return allowed
 

@@ -4,6 +4,7 @@ import functools
 import queue
 import re
 import time
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from traceback import format_exception
 from typing import Any
@@ -26,6 +27,7 @@ ENVIRONMENT = {
     # Ray sends results of up to 100 KB through the driver, and packed frames can be that small.
     "RAY_max_direct_call_object_size": "4096",
 }
+SEEING_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 FETCH_SECONDS = 30
 
 _remote: Any = functools.cache(ray.remote)  # or Ray would get each class again for every actor
@@ -35,15 +37,21 @@ class RayFleet:
     now = staticmethod(time.monotonic)
     growth_limits = staticmethod(nodes.autoscaler_limits)
     is_starting_actors = staticmethod(nodes.actors_are_starting)
-    nodes = staticmethod(nodes.survey)
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, without_gpus: Collection[str] = ()) -> None:
+        """`without_gpus` are nodes that have none that torch can use, whatever Ray counts."""
+        self._without_gpus = without_gpus
         self._storage, self._thread = storage, ThreadPoolExecutor(1, "storage")
         self._handles: dict[Actor, Any] = {}
         self._done: queue.SimpleQueue[tuple[Call, Future, Any]] = queue.SimpleQueue()
 
+    def nodes(self) -> list[nodes.Node]:
+        live = [n._replace(gpus=0) if n.id in self._without_gpus else n for n in nodes.survey()]
+        return sorted(live, key=lambda node: -node.gpus)
+
     def start(self, actor: Actor) -> None:
-        hidden_gpus = {} if actor.gpus else {"CUDA_VISIBLE_DEVICES": ""}
+        visible = SEEING_ALL_GPUS if actor.gpus else {"CUDA_VISIBLE_DEVICES": ""}
+        avoided = ",".join(self._without_gpus) if actor.gpus else ""
         near = actor.node and NodeAffinitySchedulingStrategy(
             actor.node, soft=True, _spill_on_unavailable=True
         )
@@ -52,7 +60,8 @@ class RayFleet:
             num_gpus=actor.gpus,
             memory=1,  # Ray puts an actor that asks for nothing on a random node
             scheduling_strategy=near or "SPREAD",
-            runtime_env={"env_vars": ENVIRONMENT | hidden_gpus},
+            label_selector={"ray.io/node-id": f"!in({avoided})"} if avoided else None,
+            runtime_env={"env_vars": ENVIRONMENT | visible},
             enable_task_events=False,
         )
         self._handles[actor] = host.remote()

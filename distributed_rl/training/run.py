@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from distributed_rl import games, ray_session
 from distributed_rl.agent.network import check_network
 from distributed_rl.agent.user_objective import try_objective
@@ -25,7 +27,7 @@ from distributed_rl.runs.settings import resolve
 from distributed_rl.runs.storage import Storage
 from distributed_rl.runs.unused import refuse_unused, unused
 from distributed_rl.signals import signals
-from distributed_rl.training import description, layout, nodes, resume
+from distributed_rl.training import description, gpus, layout, nodes, resume
 from distributed_rl.training.coordinator import Coordinator
 from distributed_rl.training.outputs import open_outputs
 from distributed_rl.training.ray_fleet import RayFleet
@@ -114,12 +116,13 @@ def _run(
     config, folder, steps = start.config, start.folder, start.counters.steps
     probed = None if spec.atari else _probe(config, spec)
     cost, plan = probed.cost if probed else layout.QUICK, None
-    if ray_session.is_local(config.address):  # a run that cannot fit is refused before Ray starts
-        plan = layout.plan(config, spec, [nodes.this_machine(config.learner.device)], True, cost)
+    is_local = ray_session.is_local(config.address)
+    if is_local and (config.learner.device == "cpu" or not torch.cuda.device_count()):
+        # With no GPU to try, a run that cannot fit is refused before Ray starts.
+        plan = layout.plan(config, spec, [nodes.this_machine()], True, cost)
     with signals() as interrupted, ray_session.connect(config.address):
-        if plan is None:
-            live = nodes.with_gpu_memory(nodes.survey(), config.cluster.start_timeout_seconds)
-            plan = layout.plan(config, spec, live, False, cost)
+        live = gpus.examined(nodes.survey(), config)
+        plan = plan or layout.plan(config, spec, live, is_local, cost)
         folder.write_config(config)
         folder.rewind(steps)
         logger.info(
@@ -138,7 +141,7 @@ def _run(
         try:
             with (
                 open_outputs(start, on_row) as outputs,
-                contextlib.closing(RayFleet(storage)) as fleet,
+                contextlib.closing(RayFleet(storage, [n.id for n in live if not n.gpus])) as fleet,
             ):
                 coordinator = Coordinator(start, replay, spec, plan, fleet, outputs, began)
                 return coordinator.run(interrupted), coordinator.counters()
