@@ -38,7 +38,7 @@ def ours(module: str, *arguments: Any) -> subprocess.Popen:
 
 def peer(script: str, *arguments: Any) -> subprocess.Popen:
     if not PEERS_PYTHON.exists():
-        sys.exit("The peers are not installed: run `make peers`.")
+        raise RuntimeError("the peers are not installed: run `make peers`")
     return start(PEERS_PYTHON, ROOT / "benchmarks/peers" / script, *arguments)
 
 

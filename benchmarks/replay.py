@@ -23,6 +23,7 @@ from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.ray_session import ray
+from distributed_rl.replay.feeder import Feeder
 from distributed_rl.replay.shard import Shard
 from distributed_rl.training import actors
 from distributed_rl.training.ray_fleet import ENVIRONMENT
@@ -49,10 +50,11 @@ def time_shard(capacity: int, seconds: float) -> dict[str, Any]:
     shard.call.remote("build", config, spec, capacity, np.random.SeedSequence(0))
     stored = ray.put(rollout)
     ray.get([shard.call.remote("add", stored) for _ in range(capacity // rollout.steps + 1)])
-    writes = []
+    writes, feeder = [], Feeder(BATCH_SIZE, CPU)
 
     def receive(batch: Any) -> int:
-        assert batch.to_torch(spec, CPU).next_observation.shape == (BATCH_SIZE, 4, 1, 84, 84)
+        [stacks], _ = feeder.deal([batch])
+        assert stacks.next_observation.shape == (BATCH_SIZE, 4, 1, 84, 84)
         errors = (batch.key, rng.uniform(0.01, 1, BATCH_SIZE).astype(np.float32))
         writes.append(shard.call.remote("set_errors", [errors], 0))
         return BATCH_SIZE

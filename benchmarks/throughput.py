@@ -26,6 +26,7 @@ GAMES = (
     *("pong", "qbert", "battle_zone"),
 )
 FLOAT32 = json.dumps({"bfloat16": False})
+BUSY_SHARES = ("time/workers", "time/inference", "time/replay", "time/learner")
 WARM_UP_ROWS, WARM_UP_SECONDS = 3, 1
 # As in peers/workload.py.
 EQUAL_WORK = [
@@ -50,7 +51,8 @@ def time_us(settings: list[str], batch_size: int, seconds: float) -> dict[str, A
             rows = folder.rows()
             process.terminate()
     # A row is written as a round of steps arrives, so the window holds whole rounds.
-    rows = [row for row in rows if row["wall_time"] >= rows[-1]["wall_time"] - seconds]
+    within = sum(row["wall_time"] >= rows[-1]["wall_time"] - seconds for row in rows)
+    rows = rows[-max(within, 2) :]
     steps, updates, elapsed = (
         rows[-1][k] - rows[0][k] for k in ("global_step", "updates", "wall_time")
     )
@@ -59,6 +61,7 @@ def time_us(settings: list[str], batch_size: int, seconds: float) -> dict[str, A
         "steps_per_second": steps / elapsed,
         "updates_per_second": updates / elapsed,
         "samples_per_step": updates * batch_size / steps,
+        **{key: statistics.mean(row[key] for row in rows[1:]) for key in BUSY_SHARES},
     }
 
 
@@ -84,14 +87,20 @@ def measure(game: str, flags: argparse.Namespace, extra: list[str]) -> dict[str,
     runs = [time_us(settings, flags.batch_size, flags.seconds)]
     work = [f"--{k}={vars(flags)[k]}" for k in ("batch_size", "samples_per_step", "seconds")]
     work += [f"--game={game}", f"--device={'cuda' if torch.cuda.is_available() else 'cpu'}"]
+    missing = []
     for name in flags.peers:
-        runs.append(result(peer(PEERS[name], *work)))
-        if flags.float32:
-            plain = result(peer(PEERS[name], *work, f"--tune={FLOAT32}"))
-            runs.append(plain | {"name": f"{plain['name']}, float32"})
+        try:
+            runs.append(result(peer(PEERS[name], *work)))
+            if flags.float32:
+                plain = result(peer(PEERS[name], *work, f"--tune={FLOAT32}"))
+                runs.append(plain | {"name": f"{plain['name']}, float32"})
+        except RuntimeError as error:
+            print(f"No figure for {name}: {error}", file=sys.stderr)
+            missing.append(name)
     ours, *peers = (run["steps_per_second"] for run in runs)
     return {
         "runs": runs,
+        "missing": missing,
         "ratio": ours / max(peers) if peers else None,
         "ceilings": {} if flags.no_ceilings else time_ceilings(settings, flags.seconds / 4),
     }
@@ -132,11 +141,13 @@ def main() -> None:
         games[game] = measure(game, flags, extra)
         if not flags.json:
             report(game, flags, games[game])
-    median = statistics.median(each["ratio"] for each in games.values()) if flags.peers else None
+    ratios = [each["ratio"] for each in games.values() if each["ratio"]]
+    median = statistics.median(ratios) if ratios else None
     if flags.json:
         print(json.dumps({"hardware": hardware(), "games": games, "median_ratio": median}))
     elif median:
         print(f"\nThe median over the games: {median:.2f}× the fastest peer")
+    sys.exit(any(each["missing"] for each in games.values()))
 
 
 if __name__ == "__main__":

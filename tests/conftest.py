@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 
-from distributed_rl import ray_session
 from distributed_rl.config import loading
 from distributed_rl.config.training import Config
 
@@ -20,6 +19,8 @@ torch.set_num_threads(1)  # more only slow the tests down on a busy machine
 @pytest.fixture(scope="module")
 def local_ray():
     """One private Ray for a whole test file."""
+    from distributed_rl import ray_session  # the agent's tests run where Ray is not installed
+
     with ray_session.connect():
         yield
 

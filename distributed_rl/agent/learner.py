@@ -9,14 +9,16 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
 
-from distributed_rl.agent.graph import Captured
+from distributed_rl.agent.graph import wait_for_gpu
 from distributed_rl.agent.network import QNetwork, Weights, compute_dtype, to_arrays
 from distributed_rl.agent.optimizer import Optimizer, scheduled_lr
+from distributed_rl.agent.proof import captured_if_right
 from distributed_rl.agent.shifts import shifted_images
 from distributed_rl.agent.user_objective import STATE_PREFIX, build_objective, try_objective
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
-from distributed_rl.replay.batch import Batch, as_tensor, join
+from distributed_rl.replay.batch import Batch, as_tensor
+from distributed_rl.replay.feeder import Feeder
 from distributed_rl.replay.shard import Shard
 
 MAX_BATCHES_IN_DRAW = 16  # they are drawn with the same priorities
@@ -30,6 +32,8 @@ class LearnerReport(NamedTuple):
     grad_norm: float
     metrics: dict[str, float]
     """Those of a user's own objective."""
+    why_eager: str | None = None
+    """In the first report from a GPU: why the update is no CUDA graph, though it was to be."""
 
     @staticmethod
     def mean(reports: Sequence["LearnerReport"]) -> "LearnerReport":
@@ -40,7 +44,7 @@ class LearnerReport(NamedTuple):
 
 
 class Learner:
-    """With `learner.count` above 1, one rank of the default `torch.distributed` group."""
+    """If there is a default `torch.distributed` group, one of its `learner.count` ranks."""
 
     def __init__(
         self, config: Config, spec: Spec, device: torch.device, shard: Shard | None = None
@@ -48,6 +52,7 @@ class Learner:
         self._config, self._spec, self._device = config, spec, device
         self.shard = shard
         self.updates = 0
+        self._is_rank = distributed.is_initialized()
         settings = config.learner
         self._batch_size = settings.batch_size // settings.count
         with torch.random.fork_rng(devices=[]):  # every rank starts from the same weights
@@ -64,7 +69,9 @@ class Learner:
         self._optimizer = Optimizer(trained, settings, for_muon, self.online.dtype)
         self._metric_names = try_objective(config, spec)
         self._sums = torch.zeros(3 + len(self._metric_names), device=device)
-        self._captured: Captured | None = None
+        self._captured: Callable[[], Tensor] | None = None
+        self._why_eager: str | None = None
+        self._feeder = Feeder(self._batch_size, device)
         self._input: Batch | None = None
 
     def update(self, batch: Batch) -> Tensor:
@@ -78,7 +85,7 @@ class Learner:
         loss = losses.mean()
         self._optimizer.zero_grad()
         loss.backward()
-        if self._config.learner.count > 1:
+        if self._is_rank:
             _average_over_ranks(self._optimizer.gradients())
         norm = self._optimizer.step()
         with torch.no_grad():
@@ -103,23 +110,21 @@ class Learner:
         # On a CPU one draw takes a sixth as long as an MLP's update, and a larger one little more.
         assert self.shard is not None
         for done in range(0, updates, MAX_BATCHES_IN_DRAW):
-            drawn = self.shard.sample(min(updates - done, MAX_BATCHES_IN_DRAW) * self._batch_size)
-            drawn = drawn.take(torch.randperm(len(drawn.key)))  # it comes in the order of replay
+            count = min(updates - done, MAX_BATCHES_IN_DRAW) * self._batch_size
+            drawn = self.shard.sample(count, shuffled=True)
             self.shard.set_errors(drawn.key, self._update_on_each(drawn.split(self._batch_size)))
         return self._report(updates)
 
     def train_on(self, parts: Sequence[Batch]) -> tuple[LearnerReport, list[tuple]]:
-        """Learns from a whole number of batches, drawn from several shards.
+        """Learns from a whole number of batches, drawn from several shards and shuffled.
 
         Also returns, for each part, its keys and TD errors.
         """
-        drawn = join(parts)
-        order = torch.randperm(len(drawn.key)).numpy().reshape(-1, self._batch_size)
-        batches = (drawn.take(rows).to_torch(self._spec, self._device) for rows in order)
-        errors = np.empty(order.size, np.float32)
-        errors[order.ravel()] = self._update_on_each(batches).cpu().numpy()
-        by_part = np.split(errors, np.cumsum([len(part.key) for part in parts[:-1]], dtype=int))
-        return self._report(len(order)), [(p.key, e) for p, e in zip(parts, by_part, strict=True)]
+        batches, sources = self._feeder.deal(parts)
+        on_device = self._update_on_each(batches)
+        report = self._report(len(sources) // self._batch_size)
+        errors = on_device.float().cpu().numpy()
+        return report, [(part.key, errors[sources == index]) for index, part in enumerate(parts)]
 
     def weights(self) -> Weights:
         return to_arrays(self.online.state_dict())
@@ -166,7 +171,9 @@ class Learner:
             step = replay.min_steps + self.updates * settings.batch_size / replay.samples_per_step
             self._optimizer.lr.fill_(scheduled_lr(settings, step))
         if self._device.type == "cuda" and settings.cuda_graph:
-            self._captured = self._captured or Captured(update, self.mutable_tensors())
+            if self._captured is None:
+                state = self.mutable_tensors()
+                self._captured, self._why_eager = captured_if_right(update, state, self._all_say)
             update = self._captured
         error = update()
         self.updates += 1
@@ -183,10 +190,17 @@ class Learner:
                     state[name] = average.lerp_(state[name], tau)
         self.target.load_state_dict(state)
 
+    def _all_say(self, truth: bool) -> bool:
+        """Whether it holds on every rank."""
+        vote = torch.full((), int(truth), device=self._device)
+        if self._is_rank:
+            distributed.all_reduce(vote, distributed.ReduceOp.MIN)
+        return bool(vote)
+
     def _importance_weights(self, probability: Tensor) -> Tensor:
         """(N · P) ** −β over its largest value in the whole batch, so N cancels."""
         smallest = probability.min()
-        if self._config.learner.count > 1:
+        if self._is_rank:
             distributed.all_reduce(smallest, distributed.ReduceOp.MIN)
         return (smallest / probability) ** self._config.replay.importance_exponent
 
@@ -195,13 +209,13 @@ class Learner:
         return state | self.objective.state_dict(prefix=STATE_PREFIX) | self._optimizer.state()
 
     def _report(self, updates: int) -> LearnerReport:
-        if self._device.type == "cuda":  # sleep until the GPU is done: spinning takes a core
-            done = torch.cuda.Event(blocking=True)
-            done.record()
-            done.synchronize()
+        if self._device.type == "cuda":
+            wait_for_gpu()
         loss, q, grad_norm, *own = (self._sums / updates).tolist()
         self._sums.zero_()
-        return LearnerReport(loss, q, grad_norm, dict(zip(self._metric_names, own, strict=True)))
+        metrics = dict(zip(self._metric_names, own, strict=True))
+        why_eager, self._why_eager = self._why_eager, None
+        return LearnerReport(loss, q, grad_norm, metrics, why_eager)
 
 
 def _average_over_ranks(gradients: list[Tensor]) -> None:

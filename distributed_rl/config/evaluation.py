@@ -67,6 +67,8 @@ class EvalConfig(PlayConfig):
     """Also score a random policy, on the same episodes."""
     batch_size: Count = Field(BATCH_SIZE, le=1024)
     """Most episodes that one task plays at once. It changes no result."""
+    device: Literal["auto", "cpu"] = "auto"
+    """auto: networks for pictures run on a GPU if there is one. It changes no result."""
     address: str | None = None
     """A Ray cluster to join, as host:port or auto. Unset: RAY_ADDRESS, or a private local Ray."""
 

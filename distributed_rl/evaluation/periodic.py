@@ -94,7 +94,8 @@ class PeriodicEvaluation:
         plan = Plan(EvalConfig(**settings, seed=config.seed, random=False))
         plan.add(self.waiting[0], saved, games)
         slots = cores or config.eval.tasks
-        return plan, Tasks(plan.jobs(), BATCH_SIZE, slots, background=not cores)
+        on_gpu = bool(cores) and config.learner.device != "cpu" and config.cluster.gpus is None
+        return plan, Tasks(plan.jobs(), BATCH_SIZE, slots, not cores, on_gpu)
 
     def _conclude(self, plan: Plan) -> Row:
         row = export.metrics(summary.summarise(plan.scores({self._run: ""})))

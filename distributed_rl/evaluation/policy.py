@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from distributed_rl.agent.inference import Inference
+from distributed_rl.agent.inference import CPU, Inference
 from distributed_rl.envs.actions import Actions
 from distributed_rl.envs.gym import GymGame
 from distributed_rl.envs.observations import MASK_KEY, Encoder, Reader
@@ -24,22 +24,26 @@ NEAR_TIE = 1e-4
 
 
 class Greedy:
-    """Q-values whose best move does not depend on what else is in the batch."""
+    """Q-values whose best move does not depend on what else is in the batch, nor on the device."""
 
-    def __init__(self, saved: Checkpoint) -> None:
-        cpu = torch.device("cpu")
-        self._infer = Inference(saved.config, saved.spec, cpu, torch.float32, exploring=False)
-        self._infer.load(saved.network)
+    def __init__(self, saved: Checkpoint, device: torch.device = CPU) -> None:
+        def load(device: torch.device) -> Inference:
+            infer = Inference(saved.config, saved.spec, device, torch.float32, exploring=False)
+            infer.load(saved.network)
+            return infer
+
+        self._settle = load(CPU)
+        self._infer = self._settle if device == CPU else load(device)
 
     def __call__(self, observation: np.ndarray, legal: np.ndarray) -> np.ndarray:
         """[batch, actions], with −∞ where `legal` is false."""
         q = self._infer(observation, legal)
-        if len(q) > 1:
-            # Sums are ordered by batch size, so a near tie is settled as it would be alone.
+        if len(q) > 1 or self._infer is not self._settle:
+            # The order of sums varies, so a near tie is settled as it would be alone on a CPU.
             best = q.max(1, keepdims=True)
             rivals = (q >= best - NEAR_TIE * np.maximum(np.abs(best), 0.1)).sum(1)
             for row in np.flatnonzero(rivals > 1):
-                q[row] = self._infer(observation[row : row + 1], legal[row : row + 1])[0]
+                q[row] = self._settle(observation[row : row + 1], legal[row : row + 1])[0]
         return q
 
 

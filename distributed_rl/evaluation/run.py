@@ -99,7 +99,12 @@ def _play(plan: Plan, config: EvalConfig) -> float:
         began = logged = time.monotonic()
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-        with contextlib.closing(Tasks(jobs, config.batch_size, cores)) as tasks, bar:
+        with (
+            contextlib.closing(
+                Tasks(jobs, config.batch_size, cores, on_gpu=config.device == "auto")
+            ) as tasks,
+            bar,
+        ):
             line = bar.add_task("episodes", total=total)
             while not tasks.done:
                 finished += tasks.poll(1)

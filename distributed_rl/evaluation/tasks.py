@@ -17,6 +17,8 @@ from distributed_rl.runs import checkpoint
 from distributed_rl.runs.checkpoint import Checkpoint
 
 LOWEST_PRIORITY = 19
+TASKS_PER_GPU = 16
+MIN_FREE_GPU_BYTES = 2e9  # or a task leaves the card to whoever is using it
 
 
 class Job(NamedTuple):
@@ -29,9 +31,19 @@ class Job(NamedTuple):
 
 class Tasks:
     def __init__(
-        self, jobs: Sequence[Job], batch_size: int, cores: int, background: bool = False
+        self,
+        jobs: Sequence[Job],
+        batch_size: int,
+        cores: int,
+        background: bool = False,
+        on_gpu: bool = False,
     ) -> None:
-        """In the `background`, `cores` tasks reserve nothing, and yield the CPU to the rest."""
+        """In the `background`, `cores` tasks reserve nothing, and yield the CPU to the rest.
+
+        With `on_gpu`, networks for pictures run on any GPUs that Ray has free.
+        """
+        self._gpu_slots, self._gpu_share = _gpu_room() if on_gpu else (0, 0.0)
+        self._on_gpu: set[Any] = set()
         self._running: dict[Any, Job] = {}
         self._limit = cores
         # A process cannot raise its priority again, so a background one serves a single task.
@@ -53,6 +65,7 @@ class Tasks:
                 episode, outcome = ray.get(next(stream))  # type: ignore[arg-type]
             except StopIteration:
                 del self._running[stream]
+                self._on_gpu.discard(stream)
                 self._submit()
                 continue
             except ray.exceptions.RayError as error:
@@ -69,7 +82,12 @@ class Tasks:
 
     def _submit(self) -> None:
         for job, arguments in itertools.islice(self._waiting, self._limit - len(self._running)):
-            self._running[self._task.remote(*arguments)] = job
+            on_gpu = job.policy and job.rules.spec.pixels and len(self._on_gpu) < self._gpu_slots
+            task = self._task.options(num_gpus=self._gpu_share) if on_gpu else self._task
+            stream = task.remote(*arguments)
+            self._running[stream] = job
+            if on_gpu:
+                self._on_gpu.add(stream)
 
     @staticmethod
     def _shares(
@@ -90,6 +108,29 @@ class Tasks:
                 yield job, (saved, job.rules, episodes[start:end], batch_size, known, background)
 
 
+def _gpu_room() -> tuple[int, float]:
+    """How many tasks can use a GPU at once, and what each asks for."""
+    free = ray.available_resources().get("GPU", 0)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cores = sum(node.get("CPU", 0) for node in nodes if node.get("GPU"))
+    slots = int(min(cores, math.ceil(free) * TASKS_PER_GPU))
+    # Rounded down to Ray's precision. Ray fills a card before it takes the next.
+    share = math.floor(1e4 * min(free / max(slots, 1), 1)) / 1e4
+    return (slots, share) if share else (0, 0)
+
+
+def _device() -> str:
+    """For this task. The CPU makes the same moves, so any trouble with the card only costs time."""
+    import torch
+
+    from distributed_rl.card import try_card
+
+    if not ray.get_gpu_ids() or try_card().free_memory < MIN_FREE_GPU_BYTES:
+        return "cpu"
+    torch.backends.cudnn.allow_tf32 = False  # it rounds by more than what counts as a near tie
+    return "cuda"
+
+
 def _play_share(
     saved: Checkpoint | None,
     rules: Rules,
@@ -108,6 +149,6 @@ def _play_share(
         from distributed_rl.evaluation.policy import Greedy
 
         torch.set_num_threads(1)
-        greedy = Greedy(saved)
+        greedy = Greedy(saved, torch.device(_device()))
     for first in range(0, len(episodes), batch_size):
         yield from play(episodes[first : first + batch_size], rules, greedy)

@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from distributed_rl.envs.spec import Spec
-from distributed_rl.replay.packing import unpack
-
 
 class Batch(NamedTuple):
     """Every field is [batch, ...]."""
@@ -30,19 +27,12 @@ class Batch(NamedTuple):
     def to_numpy(self) -> "Batch":
         return Batch(*(f.cpu().numpy() if torch.is_tensor(f) else f for f in self))
 
-    def to_torch(self, spec: Spec, device: torch.device) -> "Batch":
-        return Batch(*(as_tensor(unpack(field, spec), device) for field in self))
-
-    def take(self, rows: np.ndarray | torch.Tensor) -> "Batch":
+    def take(self, rows: np.ndarray | slice) -> "Batch":
         return Batch(*(field[rows] for field in self))
 
     def split(self, size: int) -> list["Batch"]:
         """Tensors, as batches of `size`."""
         return [Batch(*parts) for parts in zip(*(field.split(size) for field in self), strict=True)]
-
-
-def join(parts: Sequence[Batch]) -> Batch:
-    return Batch(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def split_draws(

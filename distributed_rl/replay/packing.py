@@ -3,6 +3,8 @@
 Each is a block of LZ4's frame format, so any choice of them, joined, unpacks in one call.
 """
 
+import dataclasses
+
 import lz4.block
 import lz4.frame
 import numpy as np
@@ -11,6 +13,7 @@ from distributed_rl.envs.spec import Spec
 
 _STORED_RAW = 1 << 31  # the format's flag, in a block's size, for "not compressed"
 _END_MARK = bytes(4)
+_CACHE_BYTES = 1 << 20  # unpacked at once, so that they are still in a core's cache when copied
 _BLOCK_LIMITS = {
     1 << 16: lz4.frame.BLOCKSIZE_MAX64KB,
     1 << 18: lz4.frame.BLOCKSIZE_MAX256KB,
@@ -37,21 +40,52 @@ def unpack(frames: np.ndarray, spec: Spec) -> np.ndarray:
     """The inverse of `pack`."""
     if not is_packed(frames):
         return frames
-    header = lz4.frame.compress_begin(
-        lz4.frame.create_compression_context(),
-        source_size=frames.size * spec.frame_bytes,
-        block_size=next(code for size, code in _BLOCK_LIMITS.items() if size >= spec.frame_bytes),
-        block_linked=False,
-    )
-    stream = b"".join([header, *frames.ravel().tolist(), _END_MARK])
-    data = lz4.frame.decompress(stream, return_bytearray=True)
-    return np.frombuffer(data, spec.dtype).reshape(*frames.shape, *spec.frame_shape)
+    data = _unpacked(frames.ravel().tolist(), frames.size, spec)
+    return data.reshape(*frames.shape, *spec.frame_shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedRows:
+    """[rows, stack] of packed frames in one buffer, which passes between processes with no copy."""
+
+    data: np.ndarray
+    edges: np.ndarray
+    """[rows + 1]: where in `data` each row begins, and where the last one ends."""
+    spec: Spec
+
+    @staticmethod
+    def of(packed: np.ndarray, spec: Spec) -> "PackedRows":
+        data, sizes = to_arrays(packed)
+        return PackedRows(data, np.concatenate([[0], sizes.sum(1).cumsum()]), spec)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), self.spec.stack, *self.spec.frame_shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.spec.dtype
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, rows: slice) -> "PackedRows":
+        return PackedRows(self.data, self.edges[rows.start : rows.stop + 1], self.spec)
+
+    def unpack_into(self, out: np.ndarray) -> None:
+        """It lets go of the GIL for nearly all of its time."""
+        step = max(1, _CACHE_BYTES // (self.spec.stack * self.spec.frame_bytes))
+        for first in range(0, len(self), step):
+            last = min(first + step, len(self))
+            blocks = self.data[self.edges[first] : self.edges[last]].data
+            frames = _unpacked([blocks], (last - first) * self.spec.stack, self.spec)
+            out[first:last] = frames.reshape(-1, *out.shape[1:])
 
 
 def to_arrays(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Packed frames as plain arrays, for a file: all their bytes, and the size of each."""
     blocks = packed.ravel().tolist()
-    sizes = np.array([len(block) for block in blocks], np.int32).reshape(packed.shape)
+    sizes = np.fromiter(map(len, blocks), np.int32, len(blocks)).reshape(packed.shape)
     return np.frombuffer(b"".join(blocks), np.uint8), sizes
 
 
@@ -60,6 +94,18 @@ def from_arrays(data: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     joined, ends = data.tobytes(), np.cumsum(sizes).tolist()
     blocks = [joined[start:end] for start, end in zip([0, *ends], ends, strict=False)]
     return np.array(blocks, object).reshape(sizes.shape)
+
+
+def _unpacked(blocks: list[bytes | memoryview], count: int, spec: Spec) -> np.ndarray:
+    """The `count` frames of the blocks, flat."""
+    header = lz4.frame.compress_begin(
+        lz4.frame.create_compression_context(),
+        source_size=count * spec.frame_bytes,
+        block_size=next(code for size, code in _BLOCK_LIMITS.items() if size >= spec.frame_bytes),
+        block_linked=False,
+    )
+    data = lz4.frame.decompress(b"".join([header, *blocks, _END_MARK]), return_bytearray=True)
+    return np.frombuffer(data, spec.dtype)
 
 
 def _block(frame: memoryview) -> bytes:

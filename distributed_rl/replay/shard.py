@@ -11,7 +11,7 @@ from torch import Tensor
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import Batch, as_tensor
-from distributed_rl.replay.packing import pack, unpack
+from distributed_rl.replay.packing import PackedRows, pack, unpack
 from distributed_rl.replay.priorities import UNIT, Priorities
 from distributed_rl.replay.segments import ACTION_MASK, BLANK, MIN_PRIORITY, Segments
 
@@ -102,9 +102,15 @@ class Shard:
         self.priorities.write(segment, as_tensor(segments.priority, self._device))
         return self.status()
 
-    def sample(self, count: int, share: float = 1.0) -> Batch:
-        """Draws `count` transitions, as a shard that gets `share` of all draws."""
+    def sample(self, count: int, share: float = 1.0, shuffled: bool = False) -> Batch:
+        """Draws `count` transitions, as a shard that gets `share` of all draws.
+
+        They come in the ring's order, so a draw of several batches must be `shuffled`.
+        """
         segment, slot, probability = self.priorities.draw(count)
+        if shuffled:
+            order = torch.randperm(count)
+            segment, slot, probability = segment[order], slot[order], probability[order]
         stacks = self._columns["stacks"][segment, slot]
         rows = torch.where(
             stacks == BLANK, self._blank, segment[:, None, None] * self._width + stacks
@@ -175,7 +181,7 @@ class Shard:
             self._frames[rows] = pack(frames, self._spec)
             self._packed_bytes += sum(map(len, self._frames[rows].flat))
 
-    def _read_frames(self, rows: Tensor) -> np.ndarray | Tensor:
+    def _read_frames(self, rows: Tensor) -> PackedRows | Tensor:
         if isinstance(self._frames, Tensor):
             return self._frames.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        return self._frames[rows.numpy()]
+        return PackedRows.of(self._frames[rows.numpy()], self._spec)

@@ -96,7 +96,7 @@ class Shard(_ShardHost):
         )
 
     def sample(self, count: int, share: float) -> tuple[None, Batch]:
-        return None, self._shard.sample(count, share).to_numpy()
+        return None, self._shard.sample(count, share, shuffled=True).to_numpy()
 
     def set_errors(self, errors: list[tuple], part: int) -> shard.ShardStatus:
         return self._shard.set_late_errors(errors[part])

@@ -5,6 +5,7 @@ import itertools
 import math
 from typing import NamedTuple
 
+import numpy as np
 from rich import filesize
 
 from distributed_rl.config.training import MAX_WORKERS, Config
@@ -17,9 +18,11 @@ from distributed_rl.training.nodes import Node
 
 ATARI_COMPRESSION = 2.5  # of the 57 games' frames, Pong's shrink 26 times and Up'n Down's 2.7
 DEVICE_FILL = 0.8  # the part of the learner's memory that replay may take
-GPU_RESERVE_BYTES = 4e9  # for each process's CUDA context, and the update's activations
+LEARNER_GPU_BYTES = 3e9  # beside replay: a CUDA context, and the update's activations
+WORKER_GPU_BYTES = 1e9
 WORKERS_PER_LOCAL_CORE = 4
 WORKERS_PER_GPU = 8
+MIN_CORES_TO_SPARE = 8  # from here on, a GPU's learner and the driver get a core to share
 MIN_ROUNDS = 100  # in a run: with more environments, a short one would act on too few policies
 MIN_ENVS = 16  # in all, however short the run
 MAX_DEFAULT_SHARDS = 8  # each costs the driver two calls for every draw
@@ -47,14 +50,18 @@ class WorkerPlan(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    cuda: bool
-    """Whether the learners use GPUs."""
+    learner_gpus: float
+    """What each learner asks Ray for."""
     shard_actors: int
     """0 when each learner holds its shard."""
     shard_capacity: int
     replay_bytes: float
     workers: list[WorkerPlan]
     cost: StepCost = QUICK
+
+    @property
+    def cuda(self) -> bool:
+        return self.learner_gpus > 0
 
     @property
     def worker_seconds(self) -> float:
@@ -79,9 +86,10 @@ def plan(
     nodes = allowance(config, nodes)
     learners, gpus = config.learner.count, sum(math.ceil(node.gpus) for node in nodes)
     cuda = config.learner.device == "cuda" or (config.learner.device == "auto" and gpus > 0)
+    cuda |= config.workers.device == "cuda"
     if local and cuda and gpus < learners:
         raise InputError(f"the learners need {learners} GPU(s), and this machine has {gpus}")
-    shard_actors, replay_bytes = _place_replay(config, spec, nodes, cuda)
+    shard_actors, replay_bytes = _place_replay(config, spec, nodes, cuda, cost)
     capacity = math.ceil(config.replay.capacity / (shard_actors or learners))
     workers = plan_workers(config, spec, nodes, cuda, capacity, local, cost)
     largest = max(len(worker.games) for worker in workers)
@@ -90,7 +98,8 @@ def plan(
             f"a worker's {largest} environments send {largest * config.segment_steps} steps at "
             f"once, and a shard holds {capacity}: raise replay.capacity or lower workers.envs"
         )
-    return Layout(cuda, shard_actors, capacity, replay_bytes, workers, cost)
+    share = 1 if _has_spare_cards(config, nodes) else LEARNER_GPU_SHARE * gpu_share(config)
+    return Layout(share * cuda, shard_actors, capacity, replay_bytes, workers, cost)
 
 
 def useful_threads(config: Config, spec: Spec) -> float:
@@ -162,8 +171,7 @@ def plan_workers(
     games = itertools.cycle(config.games)
     # On one machine, more workers than cores share the cores. On a cluster they wait for more.
     most_cpus = _round_down(cpus / count) if local else math.inf
-    gpu_workers = sum(on_gpu for _, on_gpu in slots)
-    gpus = _round_down((1 - LEARNER_GPU_SHARE) * gpu_share(config) / max(gpu_workers, 1))
+    gpus = _gpus_of_worker(config, nodes, sum(on_gpu for _, on_gpu in slots))
     return [
         WorkerPlan(
             sorted(itertools.islice(games, size)),
@@ -174,6 +182,19 @@ def plan_workers(
         )
         for size, (threads, on_gpu) in zip(sizes, slots, strict=True)
     ]
+
+
+def _has_spare_cards(config: Config, nodes: list[Node]) -> bool:
+    """Then each learner takes a whole card, and the workers share the others."""
+    return nodes[0].gpus >= config.learner.count + 1
+
+
+def _gpus_of_worker(config: Config, nodes: list[Node], gpu_workers: int) -> float:
+    if not _has_spare_cards(config, nodes):
+        return _round_down((1 - LEARNER_GPU_SHARE) * gpu_share(config) / max(gpu_workers, 1))
+    cards = sum(int(node.gpus) for node in nodes) - config.learner.count
+    most = math.ceil(gpu_workers / cards) if len(nodes) == 1 else WORKERS_PER_GPU
+    return _round_down(1 / max(most, 1))
 
 
 def _envs_in_worker(
@@ -197,10 +218,15 @@ def _slots(
     """The workers that a node has room for: each one's threads, and whether it uses the GPU."""
     cores, threads = node.cpus, config.workers.threads
     slots = []
-    if cuda and node.gpus and spec.pixels:
-        pool = threads or (max(1, min(4, int(cores))) if spec.atari else 1)
-        slots = [(pool, True)] * min(int(cores) // pool, WORKERS_PER_GPU)
-        cores -= pool * len(slots)
+    device = config.workers.device
+    if cuda and node.gpus and (device == "cuda" or (device == "auto" and spec.pixels)):
+        free = max(1, int(cores) - (has_learner and cores >= MIN_CORES_TO_SPARE))
+        count = free // threads if threads else math.ceil(free / (4 if spec.atari else 1))
+        count = min(max(count, 1), WORKERS_PER_GPU)
+        # However many cores there are, the pools share them all.
+        pools = [len(part) for part in np.array_split(range(free), count)]
+        slots = [(threads or (pool if spec.atari else 1), True) for pool in pools]
+        cores -= sum(pool for pool, _ in slots)
     if has_learner:
         slowness = max(1, cost.cpu_seconds / COSTLY_STEP_SECONDS)
         learner_share = 1 - 1 / (1 + LEARNER_COST * config.replay.samples_per_step / slowness)
@@ -213,7 +239,9 @@ def _round_down(amount: float) -> float:
     return max(1, math.floor(amount * 10_000)) / 10_000
 
 
-def _place_replay(config: Config, spec: Spec, nodes: list[Node], cuda: bool) -> tuple[int, float]:
+def _place_replay(
+    config: Config, spec: Spec, nodes: list[Node], cuda: bool, cost: StepCost
+) -> tuple[int, float]:
     """The number of shard actors, and the bytes that replay will take."""
     replay, learners = config.replay, config.learner.count
     if spec.frame_bytes > MAX_FRAME_BYTES:
@@ -229,7 +257,13 @@ def _place_replay(config: Config, spec: Spec, nodes: list[Node], cuda: bool) -> 
 
     need = replay.capacity * bytes_per_step(config, spec, spec.frame_bytes)
     if cuda:
-        room = DEVICE_FILL * max(0, nodes[0].gpu_memory - GPU_RESERVE_BYTES) * learners
+        sharers = sum(on_gpu for _, on_gpu in _slots(config, spec, nodes[0], cuda, cost, True))
+        if sharers and config.workers.count:
+            sharers = min(config.workers.count, WORKERS_PER_GPU)
+        reserve = LEARNER_GPU_BYTES + WORKER_GPU_BYTES * sharers * (
+            not _has_spare_cards(config, nodes)
+        )
+        room = DEVICE_FILL * max(0, nodes[0].gpu_memory - reserve) * learners
     else:
         room = DEVICE_FILL * sum(node.memory for node in nodes[:learners])
     if replay.placement == "learner" and need > room and (nodes[0].gpu_memory or not cuda):

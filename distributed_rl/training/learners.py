@@ -1,5 +1,6 @@
 """The pool of learners: feeds them, fetches their weights, and starts them again together."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -18,10 +19,8 @@ from distributed_rl.training.events import (
 )
 from distributed_rl.training.fleet import Actor, Fault, Reply
 from distributed_rl.training.layout import (
-    LEARNER_GPU_SHARE,
     Layout,
     allowance,
-    gpu_share,
     useful_threads,
 )
 from distributed_rl.training.supervisor import LOST, Supervisor
@@ -29,6 +28,8 @@ from distributed_rl.training.supervisor import LOST, Supervisor
 CALL_SECONDS = 0.1  # long enough to hide the call's cost, short enough to keep workers going
 SHARED_CALL_SECONDS = 0.02  # beside a busy worker, so as to take its core back soon after it ends
 LOCKSTEP_SHARED_UPDATES = 2  # the same aim, where a call's size may not depend on the clock
+
+logger = logging.getLogger(__name__)
 
 BusyThreads = Mapping[str | None, int]
 
@@ -40,7 +41,8 @@ class Learners:
         self._most_threads = 1 if layout.cuda else useful_threads(config, spec)
         # A second call waits in line, unless it must first be told which cores are free.
         knows_threads = self._most_threads == 1 or config.deterministic
-        self._most_calls = 2 if knows_threads and not layout.shard_actors else 1
+        is_fed_in_turn = layout.shard_actors and (config.deterministic or not layout.cuda)
+        self._most_calls = 2 if knows_threads and not is_fed_in_turn else 1
         self._updates_per_second = 1.0
         self._snapshot = Snapshot(0)
         self.ranks: list[Actor] = []
@@ -58,7 +60,7 @@ class Learners:
 
     def start(self, snapshot: Snapshot) -> None:
         self._snapshot, nodes = snapshot, self._supervisor.nodes
-        gpus = LEARNER_GPU_SHARE * gpu_share(self._config) if self._layout.cuda else 0
+        gpus = self._layout.learner_gpus
         # A learner asks Ray for no CPU, so waiting workers can never keep a new one out.
         self.ranks = []
         for rank in range(self._config.learner.count):
@@ -142,6 +144,8 @@ class Learners:
             self._supervisor.lose(learner, Fault("died", "lost a batch that the others wait for"))
         if reply.fault:
             return []
+        if why := reply.result.why_eager:
+            logger.warning("The update of %s runs eagerly, several times slower: %s.", learner, why)
         self.training[draw][learner.index] = reply
         if len(self.training[draw]) < len(self.ranks):
             return []

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 import torch
 from torch import nn
 
@@ -11,11 +12,14 @@ from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import Batch
+from distributed_rl.replay.feeder import Feeder
 
 CPU = torch.device("cpu")
 PICTURES = Spec((1, 44, 38), stack=4, actions=5, atari=True)
 VECTORS = Spec((3,), stack=1, actions=5, atari=False)
 MUNCHAUSEN = {"munchausen": True, "double": False}
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
 
 
 def configure(*presets, learner=(), **network):
@@ -42,6 +46,12 @@ def random_batch(spec, count):
         probability=torch.rand(count) + 0.1,
         key=torch.arange(count),
     )
+
+
+def fed(parts):
+    """What shards have drawn, as one batch of tensors."""
+    [batch], _ = Feeder(sum(len(part.key) for part in parts), CPU).deal(parts)
+    return batch
 
 
 class SmallConvolution(nn.Sequential):

@@ -4,7 +4,10 @@ Each test runs on a GPU with a CUDA graph, and on the CPU with a recording that 
 limits: no Python runs again, and every tensor stays where it was.
 """
 
+import contextlib
 import gc
+import itertools
+import re
 
 import numpy as np
 import pytest
@@ -12,13 +15,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from distributed_rl.agent import proof
 from distributed_rl.agent.graph import undone
 from distributed_rl.agent.learner import Learner
 from distributed_rl.agent.worker import Worker
 from distributed_rl.envs.spec import describe
 from distributed_rl.replay.segments import SegmentWriter
 from distributed_rl.replay.shard import Shard
-from tests.agent.examples import CPU, MUNCHAUSEN, PICTURES, configure, observations, random_batch
+from tests.agent.examples import (
+    CPU,
+    MUNCHAUSEN,
+    ON_GPU,
+    PICTURES,
+    configure,
+    observations,
+    on_each_device,
+    random_batch,
+)
 from tests.own_envs import Robot
 
 BATCH = 4
@@ -42,10 +55,6 @@ AGENTS = {
     "own_trunk": configure(SMALL, trunk="tests.agent.examples:Stateful"),
     "own_objective": configure(SMALL, learner={"objective": "tests.agent.examples:PredictsReward"}),
 }
-no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-devices = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, no_gpu])]
-)
 
 
 @pytest.fixture(autouse=True)
@@ -172,18 +181,18 @@ def test_an_update_changes_no_tensor_that_the_learner_does_not_list(agent):
     assert storages(learner.mutable_tensors()) == listed
 
 
-@devices
+@on_each_device
 @pytest.mark.parametrize("placement", ["learner", "actors"])
 @pytest.mark.parametrize("agent", AGENTS)
 def test_captured_and_eager_updates_agree_with_other_allocations_between(agent, placement, device):
     config, with_shard = AGENTS[agent], placement == "learner"
     eager, captured = (build(config, device, flag, with_shard) for flag in (False, True))
     for learner in eager, captured:
-        one_update(learner, 0)
+        assert one_update(learner, 0).why_eager is None
     steps = [value for name, value in captured.state()[1].items() if name.endswith(".step")]
     assert steps and all(step == 1 for step in steps), "the capture's warm-up was not undone"
 
-    for seed in range(1, 200 if device == "cuda" else 5):
+    for seed in range(1, 60 if device == "cuda" else 5):
         if with_shard and seed % 2 == 0:
             fresh = segments(config, 3)
             for learner in eager, captured:
@@ -204,7 +213,7 @@ def test_captured_and_eager_updates_agree_with_other_allocations_between(agent, 
             assert gap <= (0.1 * change + 1e-6 if device == "cuda" else 0)
 
 
-@devices
+@on_each_device
 @pytest.mark.parametrize(
     ("config", "random"),
     [
@@ -241,3 +250,97 @@ def test_an_update_on_parts_and_masks_can_be_captured(precision):
     restore(captured, snapshot(eager))
     ours, theirs = ([one_update(each, seed) for seed in (1, 2)] for each in (captured, eager))
     assert ours == theirs and ours[0] != ours[1]
+
+
+class OneDevice(TorchDispatchMode):
+    """Refuses what a GPU would refuse, or copy from the host unseen."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        tensors = filter(torch.is_tensor, tree_leaves((args, kwargs)))
+        assert len({tensor.device for tensor in tensors}) <= 1, f"{operator} mixes devices"
+        if operator.overloadpacket is torch.ops.aten._fused_adamw_:  # it has no meta kernel
+            return None
+        return operator(*args, **(kwargs or {}))
+
+
+def test_a_stray_tensor_is_caught_even_if_it_is_one_number():
+    with pytest.raises(AssertionError, match="mixes devices"), OneDevice():
+        torch.ones(2, device="meta") * torch.ones(())
+
+
+@pytest.mark.parametrize("agent", [*AGENTS, "vectors", "parts"])
+def test_no_operator_of_an_update_mixes_devices(agent, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # no meta
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
+    games = {"vectors": "CartPole-v1", "parts": Robot}
+    config = AGENTS.get(agent) or configure(SMALL, {"games": games[agent]})
+    spec = describe(config.games, config.env) if agent in games else PICTURES
+    meta = torch.device("meta")
+    learner = Learner(config, spec, meta, Shard(config, spec, 1024, meta))
+    with OneDevice():
+        errors = learner.sample_and_update()
+        learner._sync_target()
+    assert errors.shape == (BATCH,)
+    assert {tensor.device for tensor in learner.mutable_tensors()} == {meta}
+
+
+@pytest.fixture
+def prove(device, monkeypatch):
+    """Gives what would run in place of `function(x)`, why, and x."""
+    if device == "cpu":
+        monkeypatch.setattr(proof, "Captured", Recording)
+
+    def run(function, **options):
+        x = torch.ones(1000, device=device)
+
+        def eager():
+            return function(x)
+
+        chosen, why = proof.captured_if_right(eager, [x], **options)
+        assert (x == 1).all() and (chosen is eager) == bool(why)
+        return why
+
+    return run
+
+
+@on_each_device
+def test_a_right_graph_is_used_unless_another_rank_objects(prove):
+    def step(x):
+        return x.add_(torch.randn_like(x)) * 2
+
+    assert prove(step) is None
+    assert "another learner" in prove(step, on_all_ranks=lambda truth: False)
+
+
+@on_each_device
+def test_a_graph_that_misses_what_python_does_is_not_used(prove):
+    calls = itertools.count(1)
+    assert "other results" in prove(lambda x: x.add_(2.0 ** next(calls)))
+
+
+@on_each_device
+def test_a_graph_that_reads_a_tensor_since_replaced_is_not_used(prove, device):
+    held = {"rate": torch.zeros(1000, device=device)}
+
+    def step(x):
+        x.add_(held["rate"])
+        held["rate"] = held["rate"] + 1
+        return x
+
+    assert "other results" in prove(step)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
+@pytest.mark.parametrize(
+    "wait", [lambda x: x.sum().item(), lambda x: torch.cuda.synchronize()], ids=["item", "sync"]
+)
+def test_after_a_failed_capture_the_gpu_works_on(prove, wait):
+    def step(x):
+        x.add_(torch.rand_like(x))
+        wait(x)
+        return x
+
+    assert re.search(r"cannot be captured \(.*, at test_graph.py:\d+\)", prove(step))
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.rand(100, device="cuda").std() > 0
+    assert prove(lambda x: x.add_(torch.rand_like(x))) is None

@@ -11,6 +11,7 @@ from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import Batch
 from distributed_rl.replay.segments import SegmentWriter
 from distributed_rl.replay.shard import Shard
+from tests.agent.examples import fed
 
 CPU = torch.device("cpu")
 SPEC = Spec((5,), 1, 3, atari=False)
@@ -46,7 +47,7 @@ def test_updates_equal_a_textbook_loop(configure):
     adam = torch.optim.Adam(online.parameters(), lr=2.5e-4, eps=0.005 / 8)
     for update in range(1, 9):
         learner.train_on([random_batch(update)])
-        b, rows = random_batch(update).to_torch(SPEC, CPU), torch.arange(8)
+        b, rows = fed([random_batch(update)]), torch.arange(8)
         best = online(b.next_observation, b.next_legal).argmax(1)
         goal = b.reward + 0.9 * target(b.next_observation, b.next_legal)[rows, best].detach()
         weights = (1000 * b.probability) ** -0.4
@@ -67,7 +68,7 @@ def test_each_shard_gets_the_errors_of_its_own_transitions(configure):
     _, errors = learner.train_on(parts)
     for part, (keys, error) in zip(parts, errors, strict=True):
         assert np.array_equal(keys, part.key)
-        np.testing.assert_allclose(error, learner.update(part.to_torch(SPEC, CPU)), atol=1e-5)
+        np.testing.assert_allclose(error, learner.update(fed([part])), atol=1e-5)
 
 
 def test_a_restored_learner_goes_on_exactly_as_the_original(configure):

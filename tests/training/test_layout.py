@@ -1,4 +1,5 @@
 import collections
+import math
 
 import pytest
 
@@ -18,7 +19,9 @@ GPU_HOST = Node("gpu", 16, 1, 90e9, 80e9)
 def test_beside_a_gpu_a_few_threaded_workers_fill_the_cores(configure):
     layout = plan(configure(), ATARI, [GPU_HOST], local=True)
     assert layout.cuda and layout.shard_actors == 0
-    assert [(w.threads, w.gpus > 0, len(w.games)) for w in layout.workers] == [(4, True, 64)] * 4
+    assert [(w.threads, w.gpus > 0, len(w.games)) for w in layout.workers] == [
+        (4, True, 64)
+    ] * 3 + [(3, True, 64)]
 
 
 @pytest.mark.parametrize("count", [None, 6, 100])
@@ -26,6 +29,40 @@ def test_on_a_large_host_the_workers_leave_the_learner_its_part_of_the_gpu(confi
     layout = plan(configure({"workers.count": count}), ATARI, [GPU_HOST._replace(cpus=192)], True)
     shares = [worker.gpus for worker in layout.workers if worker.gpus]
     assert len(shares) <= 8 and 0.99 < sum(shares) + LEARNER_GPU_SHARE <= 1 + 1e-9
+
+
+@pytest.mark.parametrize(("cards", "learners"), [(2, 1), (4, 1), (8, 4), (3, 2)])
+def test_workers_keep_to_the_spare_cards(configure, cards, learners):
+    config = configure({"learner.count": learners})
+    layout = plan(config, ATARI, [GPU_HOST._replace(cpus=64, gpus=cards)], local=True)
+    [share] = {worker.gpus for worker in layout.workers if worker.gpus}
+    on_gpu = sum(worker.gpus > 0 for worker in layout.workers)
+    assert layout.learner_gpus == 1 and on_gpu == 8
+    assert int(1 / share) == math.ceil(on_gpu / (cards - learners))
+
+
+def test_workers_go_where_they_are_told(configure):
+    def on_gpu(spec, device):
+        layout = plan(configure({"workers.device": device}), spec, [GPU_HOST], local=True)
+        assert layout.cuda and sum(worker.threads for worker in layout.workers) == 15
+        return any(worker.gpus for worker in layout.workers)
+
+    assert on_gpu(ATARI, "auto") and not on_gpu(ATARI, "cpu")
+    assert on_gpu(VECTORS, "cuda") and not on_gpu(VECTORS, "auto")
+
+
+def test_workers_on_the_learners_card_leave_less_of_it_to_replay(configure):
+    small = GPU_HOST._replace(gpu_memory=16e9)
+    assert plan(configure(), ATARI, [small], local=True).shard_actors
+    assert not plan(configure({"workers.device": "cpu"}), ATARI, [small], True).shard_actors
+    assert not plan(configure(), ATARI, [small._replace(gpus=2)], True).shard_actors
+
+
+def test_a_share_of_a_card_is_the_same_whatever_the_other_shares_hold(configure):
+    config = configure({"cluster.cpus": 4, "cluster.gpus": 0.25})
+    hosts = [GPU_HOST._replace(free_gpu_memory=free) for free in (80e9, 25e9, 5e9)]
+    first, last, crowded = (plan(config, ATARI, [host], local=False) for host in hosts)
+    assert first == last and not last.shard_actors and crowded.shard_actors
 
 
 def test_cpu_nodes_run_a_worker_a_core_and_hold_shards(configure):
@@ -62,6 +99,7 @@ def test_games_get_equal_numbers_of_environments(configure, workers):
         ({"replay.capacity": 1e7, "replay.placement": "learner"}, r"needs 84\.\d GB"),
         ({"replay.capacity": 1e9}, r"needs [\d,.]+ GB.*room for 16\.0 GB"),
         ({"learner.device": "cuda"}, "need 1 GPU.*has 0"),
+        ({"workers.device": "cuda"}, "need 1 GPU.*has 0"),
         ({"workers.envs": 1024, "replay.capacity": 20_000}, "send 32768 steps at once"),
         ({"workers.count": 300}, "300 workers.*2 CPUs"),
     ],

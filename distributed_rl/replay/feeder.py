@@ -1,0 +1,89 @@
+"""Turns what shard actors have drawn into batches on the learner's device.
+
+A GPU learns from a batch faster than one thread unpacks it. So threads unpack the next ones into
+pinned memory, and a stream of its own copies them, while the GPU is at work.
+"""
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distributed_rl.replay.batch import Batch
+from distributed_rl.replay.packing import PackedRows
+
+GPU_THREADS = 4
+BATCHES_AHEAD = 3
+
+
+class Feeder:
+    def __init__(self, batch_size: int, device: torch.device, threads: int | None = None) -> None:
+        self._batch_size, self._device = batch_size, device
+        is_gpu = device.type == "cuda"
+        self._stream = torch.cuda.Stream(device) if is_gpu else None
+        threads = GPU_THREADS * is_gpu if threads is None else threads
+        self._pool = ThreadPoolExecutor(threads, "unpack") if threads else None
+
+    def deal(self, parts: Sequence[Batch]) -> tuple[Iterator[Batch], np.ndarray]:
+        """The batches, and for each of their rows in turn, the part that it is from.
+
+        Each part is in random order already, so a batch takes a run of rows from each.
+        """
+        sources = np.repeat(np.arange(len(parts)), [len(part.key) for part in parts])
+        sources = np.sort(sources[torch.randperm(len(sources))].reshape(-1, self._batch_size))
+        counts = np.array([np.bincount(row, minlength=len(parts)) for row in sources])
+        ends = counts.cumsum(0)
+        pieces = (
+            [part.take(slice(a, b)) for part, a, b in zip(parts, starts, stops, strict=True)]
+            for starts, stops in zip((ends - counts).tolist(), ends.tolist(), strict=True)
+        )
+        return self._batches(pieces), sources.ravel()
+
+    def _batches(self, pieces: Iterator[list[Batch]]) -> Iterator[Batch]:
+        under_way: collections.deque[tuple[Batch, list[Future]]] = collections.deque()
+        for each in pieces:
+            under_way.append(self._start(each))
+            if len(under_way) > (BATCHES_AHEAD if self._pool else 0):
+                yield self._finish(*under_way.popleft())
+        while under_way:
+            yield self._finish(*under_way.popleft())
+
+    def _start(self, pieces: list[Batch]) -> tuple[Batch, list[Future]]:
+        fields, unpacking = [], []
+        for arrays in zip(*pieces, strict=True):
+            shape, dtype = (self._batch_size, *arrays[0].shape[1:]), _torch_dtype(arrays[0].dtype)
+            fields.append(torch.empty(shape, dtype=dtype, pin_memory=self._stream is not None))
+            if not isinstance(arrays[0], PackedRows):
+                np.concatenate(arrays, out=fields[-1].numpy())
+            elif self._pool:
+                unpacking.append(self._pool.submit(_unpack, arrays, fields[-1]))
+            else:
+                _unpack(arrays, fields[-1])
+        return Batch(*fields), unpacking
+
+    def _finish(self, batch: Batch, unpacking: list[Future]) -> Batch:
+        for each in unpacking:
+            each.result()
+        if self._stream is None:
+            return batch
+        with torch.cuda.stream(self._stream):
+            batch = Batch(*(field.to(self._device, non_blocking=True) for field in batch))
+        learning = torch.cuda.current_stream()
+        learning.wait_stream(self._stream)
+        for field in batch:
+            field.record_stream(learning)  # or the next copy could take its memory too soon
+        return batch
+
+
+def _unpack(pieces: Sequence[PackedRows], out: Tensor) -> None:
+    for piece, rows in zip(pieces, out.split([len(piece) for piece in pieces]), strict=True):
+        piece.unpack_into(rows.numpy())
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
