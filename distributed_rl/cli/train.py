@@ -26,6 +26,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from distributed_rl.envs.spec import describing_once
+
+    with describing_once():
+        return _train(arguments)
+
+
+def _train(arguments: argparse.Namespace) -> int:
     from distributed_rl.runs.settings import resolve
 
     sources = [*arguments.sources, given_settings(arguments, Config)]

@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 
 import gymnasium
 import numpy as np
@@ -21,6 +22,8 @@ from distributed_rl.envs.single import AtariGame, SerialBatch
 from distributed_rl.errors import InputError
 
 Game = AtariGame | GymGame
+
+_remembered: ContextVar[dict | None] = ContextVar("specs", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +65,31 @@ class Spec:
         )
 
 
+@contextlib.contextmanager
+def describing_once() -> Iterator[None]:
+    """In the block, `describe` makes each environment once: a simulator may be slow to start.
+
+    No longer than that, since in a notebook its code may change under the same name.
+    """
+    outer = _remembered.get()
+    token = _remembered.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
+
+
 def describe(names: Sequence[str], protocol: EnvConfig, like: Spec | None = None) -> Spec:
     """The spec of one network for all these games. Refuses games that cannot share one.
 
     A checkpoint's network goes on seeing as it was trained to, stacked and flattened `like` that.
     """
-    specs = [_describe_one(game, protocol, like) for game in names]
+    known, specs = _remembered.get(), []
+    known = {} if known is None else known
+    for game in names:
+        if (key := (game, protocol.model_dump_json(), like)) not in known:
+            known[key] = _describe_one(game, protocol, like)
+        specs.append(known[key])
     for game, spec in zip(names, specs, strict=True):
         if not spec.sees_as(specs[0]):
             raise InputError(

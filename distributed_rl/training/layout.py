@@ -24,6 +24,7 @@ WORKERS_PER_LOCAL_CORE = 4
 WORKERS_PER_GPU = 8
 MIN_CORES_TO_SPARE = 8  # from here on, a GPU's learner and the driver get a core to share
 MIN_ROUNDS = 100  # in a run: with more environments, a short one would act on too few policies
+SPARE_RING_STEPS = 50_000  # for segments that are cut short, and shards that fill unevenly
 MIN_ENVS = 16  # in all, however short the run
 MAX_DEFAULT_SHARDS = 8  # each costs the driver two calls for every draw
 # Of a run's share of a GPU, as Ray counts it. The workers have the rest, so a full card takes no
@@ -90,7 +91,7 @@ def plan(
     if local and cuda and gpus < learners:
         raise InputError(f"the learners need {learners} GPU(s), and this machine has {gpus}")
     shard_actors, replay_bytes = _place_replay(config, spec, nodes, cuda, cost)
-    capacity = math.ceil(config.replay.capacity / (shard_actors or learners))
+    capacity = math.ceil(_ring_steps(config) / (shard_actors or learners))
     workers = plan_workers(config, spec, nodes, cuda, capacity, local, cost)
     largest = max(len(worker.games) for worker in workers)
     if largest > math.ceil(capacity / config.segment_steps):
@@ -239,6 +240,11 @@ def _round_down(amount: float) -> float:
     return max(1, math.floor(amount * 10_000)) / 10_000
 
 
+def _ring_steps(config: Config) -> int:
+    """A short run takes no memory that it cannot fill. Each step may have a reset after it."""
+    return min(config.replay.capacity, 2 * config.total_steps + SPARE_RING_STEPS)
+
+
 def _place_replay(
     config: Config, spec: Spec, nodes: list[Node], cuda: bool, cost: StepCost
 ) -> tuple[int, float]:
@@ -255,7 +261,7 @@ def _place_replay(
             f"and there is room for {room / 1e9:,.1f} GB {where}"
         )
 
-    need = replay.capacity * bytes_per_step(config, spec, spec.frame_bytes)
+    need = _ring_steps(config) * bytes_per_step(config, spec, spec.frame_bytes)
     if cuda:
         sharers = sum(on_gpu for _, on_gpu in _slots(config, spec, nodes[0], cuda, cost, True))
         if sharers and config.workers.count:
@@ -275,7 +281,7 @@ def _place_replay(
     wanted = min(MAX_DEFAULT_SHARDS, max(len(nodes), 4 if cuda else 1))
     shards = replay.shards or math.ceil(wanted / learners) * learners
     compression = ATARI_COMPRESSION if spec.atari else 1
-    need = replay.capacity * bytes_per_step(config, spec, spec.frame_bytes / compression)
+    need = _ring_steps(config) * bytes_per_step(config, spec, spec.frame_bytes / compression)
     used = nodes[:shards]  # shards are dealt out in turn, so the fullest node sets the limit
     room = min(
         node.memory * shards / len(range(i, shards, len(used))) for i, node in enumerate(used)

@@ -17,7 +17,7 @@ from distributed_rl.agent.user_objective import try_objective
 from distributed_rl.config.loading import Source
 from distributed_rl.config.training import Config
 from distributed_rl.envs.probe import Probe, probe
-from distributed_rl.envs.spec import Spec
+from distributed_rl.envs.spec import Spec, describing_once
 from distributed_rl.errors import InputError, RunError, one_line
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
 from distributed_rl.runs import checkpoint, mirror
@@ -52,6 +52,7 @@ class TrainResult:
         return str(self.run_dir)
 
 
+@describing_once()
 def train(
     *config: Source, on_row: Callable[[Row], None] = lambda row: None, **settings: Any
 ) -> TrainResult:

@@ -78,6 +78,13 @@ def test_replay_moves_to_compressed_actors_when_it_does_not_fit_the_learner(conf
     assert plan(configure(), ATARI, [GPU_HOST._replace(gpu_memory=11.5e9)], local=True).shard_actors
 
 
+def test_a_short_run_fits_where_a_full_replay_would_not(configure):
+    camera, small = Spec((3, 64, 64), 4, 5, atari=False), LAPTOP._replace(memory=6e9)
+    assert plan(configure(total_steps=100_000), camera, [small], local=True).replay_bytes < 4e9
+    with pytest.raises(InputError, match="capacity=1000000 needs"):
+        plan(configure(), camera, [small], local=True)
+
+
 def test_a_run_keeps_to_its_share_of_a_cluster(configure):
     config = configure({"cluster.cpus": 4, "cluster.gpus": 0.25})
     layout = plan(config, ATARI, [GPU_HOST, LAPTOP], local=False)
