@@ -61,6 +61,46 @@ class SpectralConvolution(nn.Conv2d):
         return self.weight / torch.linalg.vector_norm((self.weight * direction).sum(0))
 
 
+class Standardize(nn.Flatten):
+    """Flattens, and gives each measurement mean 0 and variance 1 over all that was learned from.
+
+    A feature that has only ever been 0 or 1, such as part of a one-hot code, stays as it is.
+    """
+
+    LIMIT = 10  # in standard deviations
+
+    batches: Tensor
+    moments: Tensor
+    """[3, features]: the mean, the variance, and the largest distance from both 0 and 1."""
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("batches", torch.zeros(()))
+        self.register_buffer("moments", torch.zeros(3, features))
+        self.register_buffer("shift", torch.zeros(features))
+        self.register_buffer("scale", torch.ones(features))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        inputs = super().forward(inputs)
+        if self.training and torch.is_grad_enabled():
+            self._count_in(inputs)
+        return (inputs - self.shift).mul_(self.scale).clamp_(-self.LIMIT, self.LIMIT)
+
+    @torch.no_grad()
+    def _count_in(self, inputs: Tensor) -> None:
+        mean, variance, from_binary = self.moments
+        weight = self.batches.add_(1).reciprocal()
+        gaps = inputs - mean
+        mean.addcmul_(gaps.mean(0), weight)
+        variance.lerp_(gaps.mul_(inputs - mean).mean(0), weight)  # Welford's update
+        from_binary.clamp_(min=(inputs * (inputs - 1)).abs_().amax(0))
+        is_measurement = from_binary > 0
+        torch.mul(mean, is_measurement, out=self.shift)
+        self.scale.copy_(torch.where(is_measurement, (variance + 1e-12).rsqrt(), 1))
+
+
 class QuantileEmbedding(nn.Linear):
     """IQN's φ(τ) = ReLU(Σ_i cos(π i τ) w_i + b) (Dabney et al. 2018)."""
 

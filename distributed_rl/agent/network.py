@@ -191,9 +191,9 @@ def _trunk(
     if settings.own_trunk:
         return UserTrunk(settings.trunk, spec)
     if spec.parts:
-        return Parts(spec, width, lambda image: _trunk(settings, image, width))
+        return Parts(spec, lambda part: _trunk(settings, part, width))
     if not spec.pixels:
-        return Mlp(spec, width)
+        return Mlp(spec, width, settings.standardize)
     return Impala(settings, spec) if settings.trunk == "impala" else Cnn(settings, spec)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from distributed_rl.agent.trunks import Mlp
 from distributed_rl.envs.observations import places
 from distributed_rl.envs.spec import Spec
 
@@ -51,7 +50,7 @@ class GridCnn(nn.Module):
 class Parts(nn.Module):
     """Joins the features of each image, of each grid, and of one MLP over all the vectors."""
 
-    def __init__(self, spec: Spec, hidden: int, image_trunk: Callable[[Spec], nn.Module]) -> None:
+    def __init__(self, spec: Spec, trunk_for: Callable[[Spec], nn.Module]) -> None:
         super().__init__()
         self._spec = spec
 
@@ -59,14 +58,14 @@ class Parts(nn.Module):
             return Spec(shape, spec.stack, spec.actions, atari=False)
 
         encoders = [
-            image_trunk(alone(part.shape))
+            trunk_for(alone(part.shape))
             if part.kind == "image"
             else GridCnn(part.shape, spec.stack)
             for part in spec.parts
             if part.kind != "vector"
         ]
         if size := sum(math.prod(part.shape) for part in spec.parts if part.kind == "vector"):
-            encoders.append(Mlp(alone((size,)), hidden))
+            encoders.append(trunk_for(alone((size,))))
         self.encoders = nn.ModuleList(encoders)
         self.features: int = sum(encoder.features for encoder in encoders)  # type: ignore[misc]
 

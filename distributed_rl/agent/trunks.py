@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from distributed_rl.agent import patches
 from distributed_rl.agent.derived import kept_while_frozen
+from distributed_rl.agent.layers import Standardize
 from distributed_rl.agent.patches import Maps, Patches
 from distributed_rl.config.agent import NetworkConfig
 from distributed_rl.envs.spec import Spec
@@ -95,9 +96,10 @@ class Cnn(nn.Module):
 
 
 class Mlp(nn.Sequential):
-    def __init__(self, spec: Spec, hidden: int) -> None:
+    def __init__(self, spec: Spec, hidden: int, standardize: bool) -> None:
         inputs = spec.stack * math.prod(spec.frame_shape)
-        super().__init__(nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(inplace=True))
+        first = Standardize(inputs) if standardize else nn.Flatten()
+        super().__init__(first, nn.Linear(inputs, hidden), nn.ReLU(inplace=True))
         self.features = hidden
 
     def forward(self, observation: Tensor) -> Tensor:

@@ -24,6 +24,8 @@ class NetworkConfig(Section):
     """Amplify what differs between the frames of a stack, in the first layer of the cnn trunk."""
     cnn_last_filters: Count = Field(64, le=512)
     """Filters in the cnn trunk's third layer. The hidden layer's size is in proportion."""
+    standardize: bool = False
+    """Scale each number of a vector by its mean and spread so far, so its unit does not matter."""
     dueling: bool = True
     """Learn a state value and advantages, not Q directly."""
     two_streams: bool = False

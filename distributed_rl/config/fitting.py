@@ -52,6 +52,7 @@ def _small_task(steps: int) -> dict[str, Any]:
     length = max(1, steps / SMALL_TASK_STEPS)
     return {
         "network.hidden": 128,
+        "network.standardize": True,
         "learner.zero_head": True,
         "learner.lr": float(f"{3e-3 / length:.2g}"),
         "learner.lr_schedule": "linear",

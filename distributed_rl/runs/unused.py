@@ -32,9 +32,12 @@ def unused(config: Config, spec: Spec) -> dict[str, str]:
     """Those that differ from their defaults to no effect, each with what it would need."""
     is_ladder = config.exploration.kind == "ladder"
     has_cnn = config.network.trunk == "cnn" and spec.pixels
+    vectors = [part for part in spec.parts if part.kind == "vector"]
+    has_mlp = not config.network.own_trunk and bool(vectors or not (spec.parts or spec.pixels))
     conditions: list[tuple[Sequence[str], str, bool]] = [
         (["network.motion_gain"], "network.trunk=cnn on stacks", has_cnn and spec.stack > 1),
         (["network.cnn_last_filters"], "network.trunk=cnn on images", has_cnn),
+        (["network.standardize"], "our own MLP on vectors", has_mlp),
         (["learner.shift_pixels"], "images", spec.pixels),
         (SCHEDULED, "a learner.lr_schedule", config.learner.lr_schedule != "constant"),
         (ANNEALED, "exploration.kind=annealed", not is_ladder),

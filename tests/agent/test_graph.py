@@ -236,9 +236,8 @@ def test_each_replay_draws_fresh_noise_and_quantiles(config, random, device):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_an_update_on_parts_and_masks_can_be_captured(precision):
-    config = configure(
-        SMALL, {"games": Robot, "learner.precision": precision}, learner={"shift_pixels": 2}
-    )
+    settings = {"games": Robot, "learner.precision": precision}
+    config = configure(SMALL, settings, learner={"shift_pixels": 2}, standardize=True)
     spec = describe(config.games, config.env)
     worker = Worker(config, spec, config.games, np.random.SeedSequence(0), CPU)
     played = worker.collect(np.ones(1), 10**9, 0, None)[1]
@@ -273,7 +272,7 @@ def test_no_operator_of_an_update_mixes_devices(agent, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # no meta
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
     games = {"vectors": "CartPole-v1", "parts": Robot}
-    config = AGENTS.get(agent) or configure(SMALL, {"games": games[agent]})
+    config = AGENTS.get(agent) or configure(SMALL, {"games": games[agent]}, standardize=True)
     spec = describe(config.games, config.env) if agent in games else PICTURES
     meta = torch.device("meta")
     learner = Learner(config, spec, meta, Shard(config, spec, 1024, meta))
