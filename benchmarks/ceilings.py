@@ -22,7 +22,7 @@ from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.replay.segments import Segments
-from distributed_rl.replay.shard import Shard
+from distributed_rl.replay.sequences import shard_for
 
 ENVS = 32  # as in a run's workers
 EMULATORS = 16  # more would only crowd the caches
@@ -74,7 +74,7 @@ def learner(config: Config, spec: Spec) -> Callable[[], int]:
     torch.backends.cudnn.benchmark = True
     cuda = torch.cuda.is_available() and config.learner.device != "cpu"
     device = torch.device("cuda" if cuda else "cpu")
-    shard, segments = Shard(config, spec, 20_000, device), player(config, spec, 1.0)()
+    shard, segments = shard_for(config, spec, 20_000, device), player(config, spec, 1.0)()
     while shard.add(segments).inserted_steps < 20_000:
         pass
     alone, updates = Learner(config, spec, device, shard), 100 if cuda else 5

@@ -20,6 +20,7 @@ from distributed_rl.agent.learner import MAX_BATCHES_IN_DRAW
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
+from distributed_rl.replay.batch import to_numpy
 from distributed_rl.replay.feeder import GPU_THREADS, Feeder
 from distributed_rl.replay.shard import Shard
 
@@ -33,7 +34,7 @@ def measure(game: str, seconds: float) -> dict[str, float]:
     for _ in range(3):
         shard.add(play())
     buffers: list = []  # as Ray passes arrays: beside the pickle, with no copy
-    parts = [shard.sample(samples // SHARDS, shuffled=True).to_numpy() for _ in range(SHARDS)]
+    parts = [to_numpy(shard.sample(samples // SHARDS, shuffled=True)) for _ in range(SHARDS)]
     sent = pickle.dumps(parts, 5, buffer_callback=buffers.append)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     feeder, done = Feeder(512, device, GPU_THREADS), []

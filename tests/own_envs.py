@@ -166,3 +166,25 @@ class Scaled(gymnasium.RewardWrapper):
 
     def reward(self, reward):
         return self.factor * reward + self.offset
+
+
+class Chain(gymnasium.Env):
+    """The memory chain of bsuite (Osband et al. 2020): a sign is shown once, then the time passes,
+    and the last action must name the sign. That pays 1, and a guess 0 on average."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=20):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, self.left = self.np_random.choice([-1, 1]), self.length
+        return [1, self.sign], {}
+
+    def step(self, action):
+        if not self.left:
+            return [0, 0], self.sign * (2 * action - 1), True, False, {}
+        self.left -= 1
+        return [self.left / self.length, 0], 0, False, False, {}

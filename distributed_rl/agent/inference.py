@@ -1,10 +1,13 @@
 """A network that only acts: arrays in, arrays out."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from distributed_rl.agent.graph import wait_for_gpu
+from distributed_rl.agent.memory import Past
 from distributed_rl.agent.network import QNetwork, Weights
 from distributed_rl.agent.proof import captured_if_right
 from distributed_rl.config.training import Config
@@ -28,36 +31,57 @@ class Inference:
     def load(self, weights: Weights) -> None:
         self._network.load(weights)
 
-    def __call__(self, observation: np.ndarray, legal: np.ndarray) -> np.ndarray:
-        """Q-values, [batch, actions], with −∞ where `legal` is false."""
-        inputs = as_tensor(observation, CPU), as_tensor(legal, CPU)
+    def __call__(
+        self, observation: np.ndarray, legal: np.ndarray, past: Past | None = None
+    ) -> np.ndarray:
+        """Q-values, [batch, actions], with −∞ where `legal` is false.
+
+        A network with memory needs the `past`, and moves its state on in place.
+        """
+        inputs = [as_tensor(array, CPU) for array in (observation, legal, *(past or ()))]
         if self._device == CPU:
             with torch.inference_mode():
-                return self._network(self._network.prepare(inputs[0]), inputs[1]).numpy()
-        if len(legal) not in self._on_gpu:
-            self._on_gpu = self._on_gpu if self._captures else {}
-            self._on_gpu[len(legal)] = _OnGpu(self._network, inputs, self._device, self._captures)
-        return self._on_gpu[len(legal)](*inputs).numpy().copy()
+                outputs = self._forward(*inputs).numpy()
+        else:
+            if len(legal) not in self._on_gpu:
+                self._on_gpu = self._on_gpu if self._captures else {}
+                state = list(self._network.state_dict().values()) if self._captures else None
+                self._on_gpu[len(legal)] = _OnGpu(self._forward, inputs, self._device, state)
+            outputs = self._on_gpu[len(legal)](inputs).numpy().copy()
+        if past:
+            past.state[:] = outputs[:, legal.shape[1] :].reshape(past.state.shape)
+        return outputs[:, : legal.shape[1]]
+
+    def _forward(self, observation: Tensor, legal: Tensor, *past: Tensor) -> Tensor:
+        """The Q-values and any state side by side, for one copy from a GPU."""
+        prepared = self._network.prepare(observation)
+        if not past:
+            return self._network(prepared, legal)
+        q, state = self._network.step(prepared, legal, Past(*past))
+        return torch.cat([q, state.flatten(1)], 1)
 
 
 class _OnGpu:
     """Batches of one size, copied through pinned memory, so that the caller sleeps just once."""
 
     def __init__(
-        self, network: QNetwork, inputs: tuple[Tensor, Tensor], device: torch.device, capture: bool
+        self,
+        function: Callable[..., Tensor],
+        inputs: list[Tensor],
+        device: torch.device,
+        state: list[Tensor] | None,
     ) -> None:
+        """Given the function's `state`, it is captured."""
         self._pinned = pinned = [tensor.pin_memory() for tensor in inputs]
-        self._q = torch.empty(inputs[1].shape, pin_memory=True)
 
-        def forward() -> Tensor:
-            return network(*(tensor.to(device, non_blocking=True) for tensor in pinned))
+        def call() -> Tensor:
+            return function(*(tensor.to(device, non_blocking=True) for tensor in pinned))
 
-        state = list(network.state_dict().values())
-        self._forward = captured_if_right(forward, state)[0] if capture else forward
+        self._call = captured_if_right(call, state)[0] if state else call
 
-    def __call__(self, observation: Tensor, legal: Tensor) -> Tensor:
-        self._pinned[0].copy_(observation)
-        self._pinned[1].copy_(legal)
-        self._q.copy_(self._forward(), non_blocking=True)
+    def __call__(self, inputs: list[Tensor]) -> Tensor:
+        for pinned, tensor in zip(self._pinned, inputs, strict=True):
+            pinned.copy_(tensor)
+        outputs = self._call().to(CPU, non_blocking=True)  # into pinned memory too
         wait_for_gpu()
-        return self._q
+        return outputs

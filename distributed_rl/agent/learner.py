@@ -14,10 +14,11 @@ from distributed_rl.agent.network import QNetwork, Weights, compute_dtype, to_ar
 from distributed_rl.agent.optimizer import Optimizer, scheduled_lr
 from distributed_rl.agent.proof import captured_if_right
 from distributed_rl.agent.shifts import shifted_images
+from distributed_rl.agent.unroll import loss_of
 from distributed_rl.agent.user_objective import STATE_PREFIX, build_objective, try_objective
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
-from distributed_rl.replay.batch import Batch, as_tensor
+from distributed_rl.replay.batch import Rows, as_tensor, split
 from distributed_rl.replay.feeder import Feeder
 from distributed_rl.replay.shard import Shard
 
@@ -54,7 +55,7 @@ class Learner:
         self.updates = 0
         self._is_rank = distributed.is_initialized()
         settings = config.learner
-        self._batch_size = settings.batch_size // settings.count
+        self._batch_size = config.draws_per_learner
         with torch.random.fork_rng(devices=[]):  # every rank starts from the same weights
             torch.default_generator.manual_seed(config.seed)
             self.online = QNetwork(config, spec, compute_dtype(config, spec, device)).to(device)
@@ -72,13 +73,13 @@ class Learner:
         self._captured: Callable[[], Tensor] | None = None
         self._why_eager: str | None = None
         self._feeder = Feeder(self._batch_size, device)
-        self._input: Batch | None = None
+        self._input: Rows | None = None
 
-    def update(self, batch: Batch) -> Tensor:
+    def update(self, batch: Rows) -> Tensor:
         """One gradient step. Returns the TD errors, [batch], without waiting for the device."""
         if (most := self._config.learner.shift_pixels) and self._spec.pixels:
             batch = batch._replace(observation=shifted_images(batch.observation, self._spec, most))
-        terms = self.objective(batch, self.online, self.target)
+        terms = loss_of(self.objective, batch, self.online, self.target)
         losses = terms.loss
         if self._config.replay.priority_exponent:
             losses = self._importance_weights(batch.probability) * losses
@@ -112,10 +113,10 @@ class Learner:
         for done in range(0, updates, MAX_BATCHES_IN_DRAW):
             count = min(updates - done, MAX_BATCHES_IN_DRAW) * self._batch_size
             drawn = self.shard.sample(count, shuffled=True)
-            self.shard.set_errors(drawn.key, self._update_on_each(drawn.split(self._batch_size)))
+            self.shard.set_errors(drawn.key, self._update_on_each(split(drawn, self._batch_size)))
         return self._report(updates)
 
-    def train_on(self, parts: Sequence[Batch]) -> tuple[LearnerReport, list[tuple]]:
+    def train_on(self, parts: Sequence[Rows]) -> tuple[LearnerReport, list[tuple]]:
         """Learns from a whole number of batches, drawn from several shards and shuffled.
 
         Also returns, for each part, its keys and TD errors.
@@ -150,7 +151,7 @@ class Learner:
             tensors += [priorities.mass, priorities.segment_mass, priorities.largest]
         return tensors
 
-    def _update_on_each(self, batches: Iterable[Batch]) -> Tensor:
+    def _update_on_each(self, batches: Iterable[Rows]) -> Tensor:
         """Returns the TD errors, joined."""
         errors = []
         for batch in batches:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from distributed_rl.agent.impala import Impala
 from distributed_rl.agent.layers import NoisyLinear, QuantileEmbedding
 from distributed_rl.agent.linear import Linear
+from distributed_rl.agent.memory import Memory, Past, Recalled
 from distributed_rl.agent.parts import Parts
 from distributed_rl.agent.patches import Maps
 from distributed_rl.agent.rescaling import squash, unsquash
@@ -68,23 +69,30 @@ class QNetwork(nn.Module):
             linear = functools.partial(NoisyLinear, sigma=settings.noisy_sigma)
 
         self.trunk = _trunk(settings, spec, width)
-        outputs = self._add_distribution(spec)
+        self.memory = None
+        if settings.has_memory:
+            self.memory = Memory(self.trunk.features, width, spec.actions, dtype)
+        features = (self.memory or self.trunk).features
+        outputs = self._add_distribution(spec, features)
         units = 2 * width if settings.two_streams else width
-        self.hidden = linear(self.trunk.features, units)
+        self.hidden = linear(features, units)
         self.norm = nn.LayerNorm(units) if settings.layer_norm else nn.Identity()
         self._columns = spec.actions + settings.dueling
         self.head = linear(width, outputs * (self._columns - settings.two_streams))
         self.value = linear(width, outputs) if settings.two_streams else None
 
-    def inputs(self, observation: Tensor) -> Tensor | dict[str, Tensor]:
+    def inputs(self, observation: Tensor | Recalled) -> Tensor | dict[str, Tensor]:
         """The observations as a user's own trunk gets them, for a user's own objective."""
-        return inputs_of(observation, self._spec)
+        plain = observation.observation() if isinstance(observation, Recalled) else observation
+        return inputs_of(plain, self._spec)
 
-    def prepare(self, observation: Tensor) -> Maps:
+    def prepare(self, observation: Tensor | Recalled) -> Maps:
         """The observations as their distinct patches, where that is faster; otherwise unchanged.
 
         The result gives the same Q-values, from this network and from any copy of it.
         """
+        if isinstance(observation, Recalled):
+            return observation
         can_pay = observation.is_cpu and len(observation) >= MIN_BATCH_FOR_PATCHES
         if can_pay and isinstance(self.trunk, Cnn | Impala):
             return self.trunk.find_patches(observation, self.dtype) or observation
@@ -98,7 +106,8 @@ class QNetwork(nn.Module):
         """Dueling (Wang et al. 2016) makes each output V + A − the mean of A over legal actions."""
         fractions = self._fractions(observation)
         with self._precision(observation):
-            features = self.trunk(observation)
+            is_read = isinstance(observation, Recalled)
+            features = observation.features[self] if is_read else self.trunk(observation)
             if self.settings.head == "iqn":
                 features = features[:, None] * self.embedding(fractions)
             hidden = self.hidden(features)
@@ -111,6 +120,21 @@ class QNetwork(nn.Module):
             mean = (advantage * legal).sum(2, keepdim=True) / legal.sum(2, keepdim=True)
             outputs = advantage + (value - mean)
         return Prediction(outputs, fractions, hidden.view(len(hidden), -1, hidden.shape[-1]))
+
+    def remember(self, observation: Maps, past: Past) -> tuple[Tensor, Tensor]:
+        """Reads [batch × time] observations in order.
+
+        Returns the features for a `Recalled`, [batch, time, features], and the last state.
+        """
+        assert self.memory is not None
+        with self._precision(observation):
+            return self.memory(self.trunk(observation).unflatten(0, past.first.shape), past)
+
+    def step(self, observation: Maps, legal: Tensor, past: Past) -> tuple[Tensor, Tensor]:
+        """With memory: the Q-values of one observation for each row, and the state after it."""
+        past = Past(past.first[:, None], past.action[:, None], past.reward[:, None], past.state)
+        features, state = self.remember(observation, past)
+        return self(Recalled({self: features[:, 0]}, lambda: observation), legal), state
 
     def q_values(self, outputs: Tensor, legal: Tensor) -> Tensor:
         return self.mean(outputs).masked_fill(~legal, -torch.inf)
@@ -131,7 +155,8 @@ class QNetwork(nn.Module):
 
     def inner_weights(self) -> list[Tensor]:
         """The matrices and kernels before the head, without any scales of noise."""
-        return [*(p for p in self.trunk.parameters() if p.ndim > 1), self.hidden.weight]
+        inner = nn.ModuleList([self.trunk, self.memory or nn.Identity()])
+        return [*(p for p in inner.parameters() if p.ndim > 1), self.hidden.weight]
 
     def zero_head(self) -> None:
         for layer in filter(None, [self.head, self.value]):
@@ -148,7 +173,7 @@ class QNetwork(nn.Module):
     def load(self, weights: Weights) -> None:
         load_arrays(self, weights, f"network.trunk={self.settings.trunk}")
 
-    def _add_distribution(self, spec: Spec) -> int:
+    def _add_distribution(self, spec: Spec, features: int) -> int:
         """Adds what the kind of head needs. Returns the last layer's outputs for each action."""
         settings = self.settings
         if settings.head == "scalar":
@@ -159,7 +184,7 @@ class QNetwork(nn.Module):
             return len(atoms)
         count = settings.quantile_count
         if settings.head == "iqn":
-            self.embedding = QuantileEmbedding(settings.iqn_cosines, self.trunk.features)
+            self.embedding = QuantileEmbedding(settings.iqn_cosines, features)
             count = max(count, IQN_EVALUATION_QUANTILES)
         midpoints = (torch.arange(count)[None] + 0.5) / count
         self.register_buffer("midpoints", midpoints, persistent=False)

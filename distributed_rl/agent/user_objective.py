@@ -5,6 +5,7 @@ import pkgutil
 
 import torch
 
+from distributed_rl.agent.memory import Recalled
 from distributed_rl.agent.network import QNetwork, Weights, load_arrays
 from distributed_rl.agent.objective import Loss, Objective
 from distributed_rl.config.training import Config
@@ -42,7 +43,8 @@ def try_objective(config: Config, spec: Spec, training_state: Weights | None = N
         online = QNetwork(config, spec)
         objective = build_objective(config, online)
         with blamed_on(f"{setting}: cannot call it on a batch of {TRIAL_BATCH}"):
-            terms = objective(_blank_batch(spec), online, copy.deepcopy(online).frozen())
+            target = copy.deepcopy(online).frozen()
+            terms = objective(_blank_batch(spec, online, target), online, target)
             _check(terms)
             terms.loss.mean().backward()
     if training_state is not None:
@@ -63,9 +65,13 @@ def _check(terms: Loss) -> None:
             raise TypeError(f"its metric {name!r} must be a tensor, not a {type(metric).__name__}")
 
 
-def _blank_batch(spec: Spec) -> Batch:
+def _blank_batch(spec: Spec, *networks: QNetwork) -> Batch:
     shape = (TRIAL_BATCH, spec.stack, *spec.frame_shape)
-    observation = torch.zeros(shape, dtype=getattr(torch, spec.dtype.name))
+    blank = torch.zeros(shape, dtype=getattr(torch, spec.dtype.name))
+    observation: torch.Tensor | Recalled = blank
+    if memory := networks[0].memory:
+        features = torch.zeros(TRIAL_BATCH, memory.features)
+        observation = Recalled(dict.fromkeys(networks, features), lambda: blank)
     legal = torch.ones(TRIAL_BATCH, spec.actions, dtype=torch.bool)
     return Batch(
         observation=observation,

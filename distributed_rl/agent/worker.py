@@ -11,12 +11,14 @@ import torch
 
 from distributed_rl.agent.exploration import epsilon_greedy
 from distributed_rl.agent.inference import Inference
+from distributed_rl.agent.memory import Past
 from distributed_rl.agent.network import Weights, compute_dtype
 from distributed_rl.config.training import Config
 from distributed_rl.envs.batch import Tick
 from distributed_rl.envs.spec import Spec, open_batch
 from distributed_rl.replay.packing import pack
 from distributed_rl.replay.segments import ACTION_MASK, Segments, SegmentWriter
+from distributed_rl.replay.sequences import STATE, SequenceWriter
 
 
 class Episode(NamedTuple):
@@ -67,9 +69,17 @@ class _Group:
             batch = open_batch(game, config.env, spec, seeds[rows], threads, overlap)
             self._batches.append((rows, batch))
         self.legal = np.array([batch.legal for rows, batch in self._batches for _ in rows])
-        self.writer = SegmentWriter(
-            spec, self.legal, config.segment_steps, config.learner.n_step, config.learner.gamma
-        )
+        self.writer: SegmentWriter
+        self.past: Past | None = None
+        """For a network with memory: what led to the latest observations."""
+        if config.network.has_memory:
+            self.writer, self.past = (
+                SequenceWriter(config, spec, self.legal),
+                Past.none(config, spec, len(games)),
+            )
+        else:
+            n_step, gamma = config.learner.n_step, config.learner.gamma
+            self.writer = SegmentWriter(spec, self.legal, config.segment_steps, n_step, gamma)
         self._score = np.zeros(len(games))
         self._action = np.zeros(len(games), np.int32)
         self._steps = np.full(len(games), -1)  # an episode's first frame is no step
@@ -104,6 +114,9 @@ class _Group:
         }
         if tick.legal is not None:
             self.legal = facts[ACTION_MASK] = tick.legal
+        if self.past:
+            facts[STATE] = self.past.state
+            self.past = Past(first, self._action, facts["raw_reward"], self.past.state)
         return self.writer.observe(tick.frame, reward, terminal, last, **facts)
 
     def act(self, action: np.ndarray, q: np.ndarray) -> None:
@@ -178,7 +191,7 @@ class Worker:
             for rows, group in self._groups:
                 observation = group.observe(epsilon[rows], self._episodes, self._errors)
                 started = time.perf_counter()
-                q = self._infer(observation, group.legal)
+                q = self._infer(observation, group.legal, group.past)
                 self._inference_seconds += time.perf_counter() - started
                 group.act(epsilon_greedy(q, group.legal, epsilon[rows], self._rng), q)
             if time.perf_counter() > deadline and not writer.full:

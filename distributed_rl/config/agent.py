@@ -26,6 +26,8 @@ class NetworkConfig(Section):
     """Filters in the cnn trunk's third layer. The hidden layer's size is in proportion."""
     standardize: bool = False
     """Scale each number of a vector by its mean and spread so far, so its unit does not matter."""
+    memory: Literal["none", "lstm"] = "none"
+    """lstm: remember the episode so far, in as many units as `hidden`, and learn from sequences."""
     dueling: bool = True
     """Learn a state value and advantages, not Q directly."""
     two_streams: bool = False
@@ -62,6 +64,10 @@ class NetworkConfig(Section):
     @property
     def own_trunk(self) -> bool:
         return self.trunk not in ("cnn", "impala")
+
+    @property
+    def has_memory(self) -> bool:
+        return self.memory != "none"
 
     @property
     def has_atoms(self) -> bool:
@@ -105,7 +111,7 @@ class NetworkConfig(Section):
 
 class LearnerConfig(Section):
     batch_size: Count = Field(256, le=65_536)
-    """Transitions in one update, over all learners."""
+    """Transitions in one update, over all learners. With memory, a whole number of sequences."""
     optimizer: Literal["adam", "muon"] = "adam"
     """muon: orthogonalise the steps of the trunk's and the hidden layer's weights."""
     lr: Positive = 2.5e-4

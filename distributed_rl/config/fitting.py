@@ -1,5 +1,6 @@
 """Fits the settings that a user left unset to the kind of task and the length of the run."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,18 +9,30 @@ from distributed_rl.config.training import Config
 
 SMALL_TASK_STEPS = 200_000
 MAX_SMALL_TASK_STEPS = 2_000_000  # a longer run gets the agent that Atari gets
+BATCH_SEQUENCES = 16
 
 DEFAULTS = loading.flatten(Config().model_dump())
 
 
 def unfitted(given: Mapping[str, Any]) -> Config:
     """Checks the settings as far as that can be done without looking at the task."""
-    return loading.build(Config, {"replay.min_steps": 0, **given})
+    return loading.build(Config, {"replay.min_steps": 0, **_whole_sequences(given), **given})
+
+
+def _whole_sequences(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The batch of an agent with memory."""
+    if given.get("network.memory", "none") == "none" or "learner.batch_size" in given:
+        return {}
+    own = {k: given.get(k, DEFAULTS[k]) for k in ("replay.sequence_steps", "learner.count")}
+    plain = loading.build(Config, {**own, "learner.batch_size": own["learner.count"]})
+    count = plain.learner.count
+    sequences = math.ceil(BATCH_SEQUENCES / count) * count
+    return {"learner.batch_size": sequences * plain.replay.sequence_steps}
 
 
 def fit(given: Mapping[str, Any], has_images: bool) -> Config:
     """`given` is by dotted key. What it sets is never changed."""
-    asked, values = unfitted(given), {}
+    asked, values = unfitted(given), _whole_sequences(given)
     steps = asked.total_steps
     if not has_images and "total_steps" not in given:
         steps = SMALL_TASK_STEPS

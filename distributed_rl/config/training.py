@@ -74,6 +74,16 @@ class ReplayConfig(Section):
     """Shard actors. Unset: sized to the cluster. With placement=learner each learner has one."""
     segment_steps: Count | None = Field(None, le=1024)
     """Steps of one environment stored together. Unset: 32, or more for long stacks and returns."""
+    sequence_steps: Count = Field(40, le=512)
+    """With memory: the steps that are learned from in one sequence."""
+    sequence_period_steps: Count | None = None
+    """With memory: steps from the start of one sequence to the next. Unset: half of a sequence."""
+    burn_in_steps: Whole = Field(8, le=512)
+    """With memory: steps before a sequence that only bring its stored state up to date."""
+
+    @property
+    def sequence_period(self) -> int:
+        return self.sequence_period_steps or math.ceil(self.sequence_steps / 2)
 
 
 class CheckpointConfig(Section):
@@ -140,8 +150,26 @@ class Config(Section):
     @property
     def segment_steps(self) -> int:
         """By default, long enough that the frames repeated at its edges add under 19%."""
-        repeated = self.env.image_stack - 1 + self.learner.n_step
-        return self.replay.segment_steps or max(32, math.ceil(repeated / 0.19))
+        replay, repeated = self.replay, self.env.image_stack - 1 + self.learner.n_step
+        steps = replay.segment_steps or max(32, math.ceil((repeated + self.burn_in_steps) / 0.19))
+        if not self.network.has_memory:
+            return steps
+        periods = math.ceil(max(0, steps - replay.sequence_steps) / replay.sequence_period)
+        return replay.sequence_steps + periods * replay.sequence_period  # to a sequence's end
+
+    @property
+    def burn_in_steps(self) -> int:
+        return self.replay.burn_in_steps if self.network.has_memory else 0
+
+    @property
+    def sequence_frames(self) -> int:
+        return self.replay.burn_in_steps + self.replay.sequence_steps + self.learner.n_step
+
+    @property
+    def draws_per_learner(self) -> int:
+        """For one update: transitions or, with memory, sequences."""
+        steps = self.replay.sequence_steps if self.network.has_memory else 1
+        return self.learner.batch_size // steps // self.learner.count
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -163,6 +191,8 @@ class Config(Section):
             )
         if learner.batch_size % learner.count:
             raise ValueError("learner.batch_size must be a multiple of learner.count")
+        if self.network.has_memory:
+            self._check_sequences()
         if workers.device == "cuda" and learner.device == "cpu":
             raise ValueError("workers.device=cuda needs the learner on a GPU too")
         if replay.shards and replay.shards < learner.count:
@@ -173,3 +203,16 @@ class Config(Section):
                 f"cannot play {len(self.games)} games"
             )
         return self
+
+    def _check_sequences(self) -> None:
+        replay, learner = self.replay, self.learner
+        if learner.batch_size % (unit := replay.sequence_steps * learner.count):
+            raise ValueError(
+                f"learner.batch_size={learner.batch_size} counts steps, so with memory it must be "
+                f"a multiple of {unit}: replay.sequence_steps × learner.count"
+            )
+        if replay.sequence_period > replay.sequence_steps:
+            raise ValueError(
+                f"replay.sequence_period_steps={replay.sequence_period} is above "
+                f"replay.sequence_steps={replay.sequence_steps}, so steps would be left out"
+            )

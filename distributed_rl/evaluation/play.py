@@ -1,6 +1,7 @@
 """Plays episodes to their end. What happens in one follows from its game and its seed alone."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,18 @@ from distributed_rl.errors import BadDataError
 
 MAX_ATTEMPTS = 5  # at an episode whose environment raises
 
-QFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+@dataclasses.dataclass
+class History:
+    """What an agent with memory knows of its episode so far."""
+
+    action: int = 0
+    reward: float = 0.0
+    state: np.ndarray | None = None
+    """None before the first observation. A `QFunction` moves it on."""
+
+
+QFunction = Callable[[np.ndarray, np.ndarray, Sequence[History]], np.ndarray]
 
 
 class Episode(NamedTuple):
@@ -62,6 +74,7 @@ class Player:
         self.observation = np.zeros((rules.spec.stack, *rules.spec.frame_shape), rules.spec.dtype)
         self.observation[-1] = env.reset()
         self.score, self.steps, self.action = 0.0, 0, 0
+        self.history = History()
         self.outcome: Outcome | None = None
 
     def step(self, q: np.ndarray | None) -> None:
@@ -74,6 +87,7 @@ class Player:
         frame, reward, terminated, truncated = self.env.step(self.action)
         self.observation[:-1] = self.observation[1:]
         self.observation[-1] = frame
+        self.history.action, self.history.reward = self.action, reward
         self.score += reward
         self.steps += 1
         if terminated or truncated:
@@ -136,7 +150,8 @@ def play(
         if q_function and playing:
             observations = np.array([player.observation for player in playing.values()])
             legal = np.array([player.env.legal for player in playing.values()])
-            q = dict(zip(playing, q_function(observations, legal), strict=True))
+            histories = [player.history for player in playing.values()]
+            q = dict(zip(playing, q_function(observations, legal, histories), strict=True))
 
 
 def _should_overlap(episodes: Sequence[Episode], rules: Rules) -> bool:

@@ -1,5 +1,6 @@
 """A checkpoint as a function from observations to actions. It runs on a CPU, without Ray."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,18 +10,21 @@ import torch
 from gymnasium import spaces
 
 from distributed_rl.agent.inference import CPU, Inference
+from distributed_rl.agent.memory import Past
 from distributed_rl.envs.actions import Actions
 from distributed_rl.envs.gym import GymGame
 from distributed_rl.envs.observations import MASK_KEY, Encoder, Reader
 from distributed_rl.envs.spec import open_game
 from distributed_rl.errors import InputError
 from distributed_rl.evaluation.checkpoints import locate, select_game
+from distributed_rl.evaluation.play import History
 from distributed_rl.games import name_of
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs.checkpoint import Checkpoint
 
 NEAR_TIE = 1e-4
 """Relative to the Q-values: far above what the size of a batch does to float32 rounding."""
+NO_REWARD = "this agent learned seeing its last reward, which counts as 0 without reward=..."
 
 
 class Greedy:
@@ -33,10 +37,18 @@ class Greedy:
             return infer
 
         self._settle = load(CPU)
+        self._no_past = None
+        if saved.config.network.has_memory:
+            self._no_past, device = Past.none(saved.config, saved.spec, 1), CPU
         self._infer = self._settle if device == CPU else load(device)
 
-    def __call__(self, observation: np.ndarray, legal: np.ndarray) -> np.ndarray:
+    def __call__(
+        self, observation: np.ndarray, legal: np.ndarray, histories: Sequence[History] = ()
+    ) -> np.ndarray:
         """[batch, actions], with −∞ where `legal` is false."""
+        if self._no_past:  # one by one, since a state would carry a batch's rounding on
+            rows = zip(observation[:, None], legal[:, None], histories, strict=True)
+            return np.concatenate([self._remembering(*row) for row in rows])
         q = self._infer(observation, legal)
         if len(q) > 1 or self._infer is not self._settle:
             # The order of sums varies, so a near tie is settled as it would be alone on a CPU.
@@ -45,6 +57,17 @@ class Greedy:
             for row in np.flatnonzero(rivals > 1):
                 q[row] = self._settle(observation[row : row + 1], legal[row : row + 1])[0]
         return q
+
+    def _remembering(
+        self, observation: np.ndarray, legal: np.ndarray, history: History
+    ) -> np.ndarray:
+        assert self._no_past is not None
+        first = np.array([history.state is None])
+        if history.state is None:
+            history.state = self._no_past.state.copy()
+        reward = np.array([history.reward], np.float32)
+        past = Past(first, np.array([history.action]), reward, history.state)
+        return self._infer(observation, legal, past)
 
 
 class _View(NamedTuple):
@@ -60,6 +83,9 @@ class Policy:
     """Call it on one observation for an action, or on a batch for an array of them.
 
     Stacked frames come as from `FrameStackObservation(env, n, padding_type="zero")`.
+
+    With memory, each call is the next step of an episode, or of one for each row of a batch. Give
+    it the `reward` of the step before, and call `reset` when an episode begins.
     """
 
     def __init__(self, saved: Checkpoint, game: str | None = None) -> None:
@@ -67,20 +93,31 @@ class Policy:
         self.game = game or (saved.config.games[0] if len(saved.config.games) == 1 else None)
         self._saved, self._greedy = saved, Greedy(saved)
         self._views: dict[str | None, _View] = {}
+        self._histories: list[History] = []
         spec = saved.spec
         is_asked = len(spec.frame_shape) == 3 and saved.config.env.frame_stack
         self._stack_axis = (spec.stack,) if spec.stack > 1 or is_asked else ()
         if game:
             self._view(game)
 
-    def __call__(self, observation: Any, game: str | None = None, action_mask: Any = None) -> Any:
+    def __call__(
+        self, observation: Any, game: str | None = None, action_mask: Any = None, reward: Any = None
+    ) -> Any:
         """The greedy action among the legal ones, as the game's Gymnasium environment takes it."""
-        best = self.q_values(observation, game, action_mask).argmax(-1)
+        best = self.q_values(observation, game, action_mask, reward).argmax(-1)
         actions = self._view(game or self.game).actions
         return np.array([actions[each] for each in best]) if best.ndim else actions[best]
 
+    def reset(self, rows: Any = None) -> None:
+        """Forgets the episode. In a batch, `rows` picks those that begin: a mask, or indices."""
+        if rows is None:
+            self._histories = []
+        elif self._histories:
+            for row in np.atleast_1d(np.arange(len(self._histories))[rows]):
+                self._histories[row] = History()
+
     def q_values(
-        self, observation: Any, game: str | None = None, action_mask: Any = None
+        self, observation: Any, game: str | None = None, action_mask: Any = None, reward: Any = None
     ) -> np.ndarray:
         """One for each of the game's actions, −∞ if it is illegal: [actions], or [batch, actions].
 
@@ -103,8 +140,26 @@ class Policy:
             legal[:, view.outputs] = _legal(
                 view, [action_mask] if is_one else action_mask, len(rows)
             )
-        q = self._greedy(stacks, legal)[:, view.outputs]
-        return q[0] if is_one else q
+        histories = self._recall(len(rows), reward) if self.config.network.has_memory else []
+        q = self._greedy(stacks, legal, histories)
+        for history, values in zip(histories, q, strict=False):
+            history.action = int(values.argmax())
+        return q[0, view.outputs] if is_one else q[:, view.outputs]
+
+    def _recall(self, count: int, reward: Any) -> list[History]:
+        """The episodes so far, with their last rewards."""
+        self._histories = self._histories or [History() for _ in range(count)]
+        if len(self._histories) != count:
+            known = len(self._histories)
+            raise InputError(f"the policy remembers {known} episode(s), not {count}: call reset()")
+        if reward is None and any(history.state is not None for history in self._histories):
+            warnings.warn(NO_REWARD, stacklevel=2)
+        rewards = np.ravel(0 if reward is None else reward)
+        if len(rewards) not in (1, count):
+            raise InputError(f"expected a reward for each of {count} observations")
+        for history, last in zip(self._histories, np.broadcast_to(rewards, count), strict=True):
+            history.reward = float(last)
+        return self._histories
 
     def _is_one(self, reader: Reader, value: Any) -> bool:
         """Whether it is one observation and not a batch, going by its first part."""

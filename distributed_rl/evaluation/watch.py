@@ -86,7 +86,7 @@ def _film(player: Player, greedy: Greedy, heading: str, max_steps: int) -> Itera
     while not player.outcome and player.steps < max(max_steps, 1):
         screen, status = env.picture(), f"score {player.score:g}    step {player.steps:,}"
         legal = env.legal
-        q = greedy(player.observation[None], legal[None])[0]
+        q = greedy(player.observation[None], legal[None], [player.history])[0]
         player.step(q)
         q_values = {name: float(q[output]) for output, name in env.names.items() if legal[output]}
         yield video.draw(screen, heading, status, q_values, env.names[player.action])

@@ -24,15 +24,22 @@ class Batch(NamedTuple):
     key: Any
     """Names the transition to its shard, and is never used again for another."""
 
-    def to_numpy(self) -> "Batch":
-        return Batch(*(f.cpu().numpy() if torch.is_tensor(f) else f for f in self))
 
-    def take(self, rows: np.ndarray | slice) -> "Batch":
-        return Batch(*(field[rows] for field in self))
+Rows = Any
+"""A `Batch` or, for an agent with memory, `Sequences`."""
 
-    def split(self, size: int) -> list["Batch"]:
-        """Tensors, as batches of `size`."""
-        return [Batch(*parts) for parts in zip(*(field.split(size) for field in self), strict=True)]
+
+def to_numpy(batch: Rows) -> Rows:
+    return batch._make(f.cpu().numpy() if torch.is_tensor(f) else f for f in batch)
+
+
+def take(batch: Rows, rows: np.ndarray | slice) -> Rows:
+    return batch._make(field[rows] for field in batch)
+
+
+def split(batch: Rows, size: int) -> list[Rows]:
+    """Tensors, as batches of `size`."""
+    return list(map(batch._make, zip(*(field.split(size) for field in batch), strict=True)))
 
 
 def split_draws(

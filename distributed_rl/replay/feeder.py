@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distributed_rl.replay.batch import Batch
+from distributed_rl.replay.batch import Rows, take
 from distributed_rl.replay.packing import PackedRows
 
 GPU_THREADS = 4
@@ -28,7 +28,7 @@ class Feeder:
         threads = GPU_THREADS * is_gpu if threads is None else threads
         self._pool = ThreadPoolExecutor(threads, "unpack") if threads else None
 
-    def deal(self, parts: Sequence[Batch]) -> tuple[Iterator[Batch], np.ndarray]:
+    def deal(self, parts: Sequence[Rows]) -> tuple[Iterator[Rows], np.ndarray]:
         """The batches, and for each of their rows in turn, the part that it is from.
 
         Each part is in random order already, so a batch takes a run of rows from each.
@@ -38,13 +38,13 @@ class Feeder:
         counts = np.array([np.bincount(row, minlength=len(parts)) for row in sources])
         ends = counts.cumsum(0)
         pieces = (
-            [part.take(slice(a, b)) for part, a, b in zip(parts, starts, stops, strict=True)]
+            [take(part, slice(a, b)) for part, a, b in zip(parts, starts, stops, strict=True)]
             for starts, stops in zip((ends - counts).tolist(), ends.tolist(), strict=True)
         )
         return self._batches(pieces), sources.ravel()
 
-    def _batches(self, pieces: Iterator[list[Batch]]) -> Iterator[Batch]:
-        under_way: collections.deque[tuple[Batch, list[Future]]] = collections.deque()
+    def _batches(self, pieces: Iterator[list[Rows]]) -> Iterator[Rows]:
+        under_way: collections.deque[tuple[Rows, list[Future]]] = collections.deque()
         for each in pieces:
             under_way.append(self._start(each))
             if len(under_way) > (BATCHES_AHEAD if self._pool else 0):
@@ -52,7 +52,7 @@ class Feeder:
         while under_way:
             yield self._finish(*under_way.popleft())
 
-    def _start(self, pieces: list[Batch]) -> tuple[Batch, list[Future]]:
+    def _start(self, pieces: list[Rows]) -> tuple[Rows, list[Future]]:
         fields, unpacking = [], []
         for arrays in zip(*pieces, strict=True):
             shape, dtype = (self._batch_size, *arrays[0].shape[1:]), _torch_dtype(arrays[0].dtype)
@@ -63,15 +63,15 @@ class Feeder:
                 unpacking.append(self._pool.submit(_unpack, arrays, fields[-1]))
             else:
                 _unpack(arrays, fields[-1])
-        return Batch(*fields), unpacking
+        return pieces[0]._make(fields), unpacking
 
-    def _finish(self, batch: Batch, unpacking: list[Future]) -> Batch:
+    def _finish(self, batch: Rows, unpacking: list[Future]) -> Rows:
         for each in unpacking:
             each.result()
         if self._stream is None:
             return batch
         with torch.cuda.stream(self._stream):
-            batch = Batch(*(field.to(self._device, non_blocking=True) for field in batch))
+            batch = batch._make(field.to(self._device, non_blocking=True) for field in batch)
         learning = torch.cuda.current_stream()
         learning.wait_stream(self._stream)
         for field in batch:

@@ -4,6 +4,7 @@ Each is a block of LZ4's frame format, so any choice of them, joined, unpacks in
 """
 
 import dataclasses
+import math
 
 import lz4.block
 import lz4.frame
@@ -46,21 +47,24 @@ def unpack(frames: np.ndarray, spec: Spec) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class PackedRows:
-    """[rows, stack] of packed frames in one buffer, which passes between processes with no copy."""
+    """Rows of packed frames in one buffer, which passes between processes with no copy."""
 
     data: np.ndarray
     edges: np.ndarray
     """[rows + 1]: where in `data` each row begins, and where the last one ends."""
+    frames: tuple[int, ...]
+    """The shape of a row, in frames."""
     spec: Spec
 
     @staticmethod
     def of(packed: np.ndarray, spec: Spec) -> "PackedRows":
         data, sizes = to_arrays(packed)
-        return PackedRows(data, np.concatenate([[0], sizes.sum(1).cumsum()]), spec)
+        ends = sizes.reshape(len(sizes), -1).sum(1).cumsum()
+        return PackedRows(data, np.concatenate([[0], ends]), packed.shape[1:], spec)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self), self.spec.stack, *self.spec.frame_shape
+        return len(self), *self.frames, *self.spec.frame_shape
 
     @property
     def dtype(self) -> np.dtype:
@@ -70,15 +74,16 @@ class PackedRows:
         return len(self.edges) - 1
 
     def __getitem__(self, rows: slice) -> "PackedRows":
-        return PackedRows(self.data, self.edges[rows.start : rows.stop + 1], self.spec)
+        return PackedRows(self.data, self.edges[rows.start : rows.stop + 1], self.frames, self.spec)
 
     def unpack_into(self, out: np.ndarray) -> None:
         """It lets go of the GIL for nearly all of its time."""
-        step = max(1, _CACHE_BYTES // (self.spec.stack * self.spec.frame_bytes))
+        in_row = math.prod(self.frames)
+        step = max(1, _CACHE_BYTES // (in_row * self.spec.frame_bytes))
         for first in range(0, len(self), step):
             last = min(first + step, len(self))
             blocks = self.data[self.edges[first] : self.edges[last]].data
-            frames = _unpacked([blocks], (last - first) * self.spec.stack, self.spec)
+            frames = _unpacked([blocks], (last - first) * in_row, self.spec)
             out[first:last] = frames.reshape(-1, *out.shape[1:])
 
 

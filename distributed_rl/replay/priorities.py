@@ -37,13 +37,18 @@ class Priorities:
         self.largest.clamp_(min=mass.max())
         self._sum(segment)
 
-    def draw(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Segment, slot and probability of `count` draws, one from each equal part of the mass."""
+    def draw(self, count: int, shuffled: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """Segment, slot and probability of `count` draws, one from each equal part of the mass.
+
+        They come in the ring's order, so a draw of several batches must be `shuffled`.
+        """
         device = self.mass.device
         ends = self.segment_mass.cumsum(0)
         total = ends[-1]
         offsets = torch.rand(count, dtype=torch.float64, device=device)
         place = (torch.arange(count, device=device) + offsets) / count
+        if shuffled:
+            place = place[torch.randperm(count)]
         point = (place * total).long().minimum(total - 1)
         segment = torch.searchsorted(ends, point, right=True)
         point -= ends[segment] - self.segment_mass[segment]
@@ -54,4 +59,4 @@ class Priorities:
         return (priority**self.exponent * UNIT).nan_to_num(UNIT).clamp(1, _MAX_MASS).round().int()
 
     def _sum(self, segment: Tensor) -> None:
-        self.segment_mass[segment] = self.mass[segment].sum(1)
+        self.segment_mass[segment] = self.mass[segment].sum(-1)

@@ -19,7 +19,7 @@ class Segments(NamedTuple):
     """Runs of consecutive slots, one environment each, that need nothing outside themselves."""
 
     frames: np.ndarray
-    """[segments, stack - 1 + slots + n_step, *frame_shape]; packed, [segments, ...] of bytes."""
+    """[segments, stack - 1 + any burn-in + slots + n_step, *frame_shape]; packed, of bytes."""
     stacks: np.ndarray
     """[segments, slots, 2, stack]: the frames of the observation, and of the one n steps on."""
     action: np.ndarray
@@ -70,10 +70,10 @@ class SegmentWriter:
     """The recent past of a batch of environments. Call `observe`, then `act`, for each tick."""
 
     def __init__(
-        self, spec: Spec, legal: np.ndarray, slots: int, n_step: int, gamma: float
+        self, spec: Spec, legal: np.ndarray, slots: int, n_step: int, gamma: float, burn_in: int = 0
     ) -> None:
         self._legal, self._slots, self._n_step, self._gamma = legal, slots, n_step, gamma
-        self._before = spec.stack - 1
+        self._stacked, self._before = spec.stack - 1, spec.stack - 1 + burn_in
         shape = (len(legal), self._before + slots + n_step)
         self._frames = np.zeros((*shape, *spec.frame_shape), spec.dtype)
         self._ticks = np.zeros(
@@ -130,7 +130,7 @@ class SegmentWriter:
             if name not in self._facts:
                 self._facts[name] = np.zeros(self._ticks.shape + value.shape[1:], value.dtype)
             self._facts[name][:, self._now] = value
-        observation = self._frames[:, self._now - self._before : self._now + 1].copy()
+        observation = self._frames[:, self._now - self._stacked : self._now + 1].copy()
         observation[self._is_blank(age)] = 0
         return observation
 
@@ -159,8 +159,7 @@ class SegmentWriter:
         env = np.arange(len(ticks))[:, None]
         error = reward + discount * ticks["q_best"][env, end] - first["q_taken"]
         newest = np.stack([np.broadcast_to(start, end.shape), end], axis=-1)
-        stacks = newest[..., None] + np.arange(-self._before, 1)
-        stacks[self._is_blank(ticks["age"][env[..., None], newest])] = BLANK
+        stacks = self._stacks_ending_at(newest)
 
         facts = self._facts
         self._now -= self._slots
@@ -168,7 +167,7 @@ class SegmentWriter:
         self._facts = {name: self._carried_over(fact) for name, fact in facts.items()}
         return Segments(
             frames,
-            stacks.astype(np.int16),
+            stacks,
             np.ascontiguousarray(first["action"]),
             reward.astype(np.float32),
             discount.astype(np.float32),
@@ -176,6 +175,13 @@ class SegmentWriter:
             self._legal,
             facts,
         )
+
+    def _stacks_ending_at(self, newest: np.ndarray) -> np.ndarray:
+        """[envs, ...] of frames to [envs, ..., stack]."""
+        ages = np.take_along_axis(self._ticks["age"], newest.reshape(len(newest), -1), 1)
+        stacks = newest[..., None] + np.arange(-self._stacked, 1)
+        stacks[self._is_blank(ages.reshape(newest.shape))] = BLANK
+        return stacks.astype(np.int16)
 
     def _carried_over(self, past: np.ndarray) -> np.ndarray:
         """A new array that starts with the ticks that the next segment shares with this one."""
@@ -185,4 +191,4 @@ class SegmentWriter:
 
     def _is_blank(self, age: np.ndarray) -> np.ndarray:
         """Which places of a stack lie before the episode's start, [*age.shape, stack]."""
-        return np.arange(self._before, -1, -1) > age[..., None]
+        return np.arange(self._stacked, -1, -1) > age[..., None]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
-from distributed_rl.replay.batch import Batch, as_tensor
+from distributed_rl.replay.batch import Batch, Rows, as_tensor
 from distributed_rl.replay.packing import PackedRows, pack, unpack
 from distributed_rl.replay.priorities import UNIT, Priorities
 from distributed_rl.replay.segments import ACTION_MASK, BLANK, MIN_PRIORITY, Segments
@@ -31,13 +31,18 @@ class ShardStatus(NamedTuple):
 
 
 def frames_per_segment(config: Config, spec: Spec) -> int:
-    return spec.stack - 1 + config.segment_steps + config.learner.n_step
+    return spec.stack - 1 + config.burn_in_steps + config.segment_steps + config.learner.n_step
 
 
 def bytes_per_step(config: Config, spec: Spec, frame_bytes: float) -> float:
     """A shard's memory for each step of capacity, if a stored frame takes `frame_bytes`."""
     frames = frames_per_segment(config, spec)
     segment = frames * frame_bytes + spec.actions * (1 if spec.atari else frames) + 24
+    if config.network.has_memory:
+        states = config.segment_steps / config.replay.sequence_period
+        segment += frames * (2 * spec.stack + 9) + states * 8 * config.network.hidden_units(
+            spec.pixels
+        )
     return segment / config.segment_steps + 4 * spec.stack + 16
 
 
@@ -97,35 +102,27 @@ class Shard:
         self._write_frames(self._frame_rows(position), segments.frames)
         segment = as_tensor(position, self._device)
         for name, column in self._columns.items():
-            column[segment] = as_tensor(getattr(segments, name), self._device)
+            values = getattr(segments, name) if hasattr(segments, name) else segments.facts[name]
+            column[segment] = as_tensor(values, self._device)
         self._serial[segment] = as_tensor(serial, self._device)
         self.priorities.write(segment, as_tensor(segments.priority, self._device))
         return self.status()
 
-    def sample(self, count: int, share: float = 1.0, shuffled: bool = False) -> Batch:
-        """Draws `count` transitions, as a shard that gets `share` of all draws.
-
-        They come in the ring's order, so a draw of several batches must be `shuffled`.
-        """
-        segment, slot, probability = self.priorities.draw(count)
-        if shuffled:
-            order = torch.randperm(count)
-            segment, slot, probability = segment[order], slot[order], probability[order]
+    def sample(self, count: int, share: float = 1.0, shuffled: bool = False) -> Rows:
+        """Draws a `Batch` of `count` transitions, as a shard that gets `share` of all draws."""
+        segment, slot, probability = self.priorities.draw(count, shuffled)
         stacks = self._columns["stacks"][segment, slot]
-        rows = torch.where(
-            stacks == BLANK, self._blank, segment[:, None, None] * self._width + stacks
-        )
         if self._spec.atari:
             legal = next_legal = self._columns["legal"][segment]
         else:
             newest = stacks[:, :, -1].long()
             legal, next_legal = self._columns[ACTION_MASK][segment, newest.T]
         return Batch(
-            observation=self._read_frames(rows[:, 0]),
+            observation=self._read_frames(segment[:, None], stacks[:, 0]),
             action=self._columns["action"][segment, slot].long(),
             reward=self._columns["reward"][segment, slot],
             discount=self._columns["discount"][segment, slot],
-            next_observation=self._read_frames(rows[:, 1]),
+            next_observation=self._read_frames(segment[:, None], stacks[:, 1]),
             legal=legal,
             next_legal=next_legal,
             probability=probability * share,
@@ -135,8 +132,7 @@ class Shard:
     def set_errors(self, key: Tensor, error: Tensor) -> None:
         """New priorities for transitions that are still here. It does not wait for the device."""
         if self.priorities.exponent:
-            segment = key // self._slots % self._length
-            self.priorities.update(segment, key % self._slots, error.abs() + MIN_PRIORITY)
+            self.priorities.update(*self._place(key), error.abs() + MIN_PRIORITY)
 
     def set_late_errors(self, errors: tuple[np.ndarray, np.ndarray]) -> ShardStatus:
         """Like `set_errors`, but drops those whose transition has been evicted since."""
@@ -169,6 +165,10 @@ class Shard:
             bytes=round(segments * self._slots * per_step) + self._packed_bytes,
         )
 
+    def _place(self, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Its segment and slot."""
+        return key // self._slots % self._length, key % self._slots
+
     def _frame_rows(self, position: np.ndarray) -> np.ndarray:
         return position[:, None] * self._width + np.arange(self._width)
 
@@ -181,7 +181,8 @@ class Shard:
             self._frames[rows] = pack(frames, self._spec)
             self._packed_bytes += sum(map(len, self._frames[rows].flat))
 
-    def _read_frames(self, rows: Tensor) -> PackedRows | Tensor:
+    def _read_frames(self, segment: Tensor, stacks: Tensor) -> PackedRows | Tensor:
+        rows = torch.where(stacks == BLANK, self._blank, segment * self._width + stacks)
         if isinstance(self._frames, Tensor):
             return self._frames.index_select(0, rows.flatten()).unflatten(0, rows.shape)
         return PackedRows.of(self._frames[rows.numpy()], self._spec)

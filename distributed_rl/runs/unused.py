@@ -19,7 +19,9 @@ ATARI_ONLY = (
 ANNEALED = ("exploration.start", "exploration.end", "exploration.anneal_steps")
 LADDER = ("exploration.ladder_base", "exploration.ladder_exponent")
 SCHEDULED = ("learner.lr_schedule_steps", "learner.final_lr_fraction")
+SEQUENCES = ("replay.sequence_steps", "replay.sequence_period_steps", "replay.burn_in_steps")
 SWITCHES = {
+    "network.memory": SEQUENCES,
     "exploration.kind": ("exploration.",),
     "learner.lr_schedule": SCHEDULED,
     "network.trunk": ("network.",),
@@ -39,6 +41,7 @@ def unused(config: Config, spec: Spec) -> dict[str, str]:
         (["network.cnn_last_filters"], "network.trunk=cnn on images", has_cnn),
         (["network.standardize"], "our own MLP on vectors", has_mlp),
         (["learner.shift_pixels"], "images", spec.pixels),
+        (SEQUENCES, "network.memory=lstm", config.network.has_memory),
         (SCHEDULED, "a learner.lr_schedule", config.learner.lr_schedule != "constant"),
         (ANNEALED, "exploration.kind=annealed", not is_ladder),
         (LADDER, "exploration.kind=ladder", is_ladder),

@@ -19,8 +19,9 @@ from distributed_rl.agent.network import Weights
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay import shard
-from distributed_rl.replay.batch import Batch
+from distributed_rl.replay.batch import Rows, to_numpy
 from distributed_rl.replay.segments import Segments
+from distributed_rl.replay.sequences import shard_for
 from distributed_rl.runs.saved_replay import Priorities
 from distributed_rl.runs.storage import Snapshot
 from distributed_rl.training.cores import FreeCores
@@ -91,12 +92,12 @@ class Shard(_ShardHost):
     def build(
         self, config: Config, spec: Spec, capacity: int, seed: np.random.SeedSequence
     ) -> None:
-        self._shard = shard.Shard(
+        self._shard = shard_for(
             config, spec, capacity, _prepare(config, seed, cuda=False), packed=True
         )
 
-    def sample(self, count: int, share: float) -> tuple[None, Batch]:
-        return None, self._shard.sample(count, share, shuffled=True).to_numpy()
+    def sample(self, count: int, share: float) -> tuple[None, Rows]:
+        return None, to_numpy(self._shard.sample(count, share, shuffled=True))
 
     def set_errors(self, errors: list[tuple], part: int) -> shard.ShardStatus:
         return self._shard.set_late_errors(errors[part])
@@ -137,7 +138,7 @@ class Learner(_ShardHost):
         self._learner.updates = snapshot.updates
         self._free_cores = None if config.deterministic else FreeCores()
         if not layout.shard_actors:
-            self._shard = shard.Shard(config, spec, layout.shard_capacity, device)
+            self._shard = shard_for(config, spec, layout.shard_capacity, device)
             self._learner.shard = self._shard
         if snapshot.network is not None:
             self._learner.load(snapshot.network, snapshot.training_state)
@@ -146,7 +147,7 @@ class Learner(_ShardHost):
         self._use(threads)
         return self._learner.train(updates)
 
-    def train_on(self, threads: int, *parts: Batch) -> tuple[learner.LearnerReport, list[tuple]]:
+    def train_on(self, threads: int, *parts: Rows) -> tuple[learner.LearnerReport, list[tuple]]:
         self._use(threads)
         return self._learner.train_on(parts)
 

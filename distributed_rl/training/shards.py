@@ -110,7 +110,7 @@ class Shards:
     def draw(self, ticket: Ticket) -> None:
         """Splits each rank's batches over its shard actors, in proportion to their priorities."""
         ranks = self._config.learner.count
-        count = ticket.updates * self._config.learner.batch_size // ranks
+        count = ticket.updates * self._config.draws_per_learner
         self.drawing = draw = Draw(ticket)
         for rank in range(ranks):
             indices = range(rank, len(self.hosts), ranks)

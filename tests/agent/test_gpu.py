@@ -11,8 +11,11 @@ from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.evaluation.policy import Greedy
+from distributed_rl.replay.batch import to_numpy
+from distributed_rl.replay.sequences import shard_for
 from distributed_rl.replay.shard import Shard
 from distributed_rl.runs.checkpoint import Checkpoint, Counters
+from distributed_rl.runs.settings import resolve
 from tests.agent.examples import CPU, ON_GPU, fed
 
 pytestmark = ON_GPU
@@ -34,7 +37,7 @@ def one_nccl_rank(tmp_path, monkeypatch):
 
 def played(preset, **settings):
     """A round of Breakout, from a worker on the GPU."""
-    config = load(Config, [preset, {"games": "breakout"}, settings])
+    config = resolve([preset, {"games": "breakout"}, settings])
     spec = describe(config.games, config.env)
     worker = Worker(config, spec, config.games * 16, np.random.SeedSequence(0), GPU, threads=2)
     return config, spec, worker.collect(np.ones(16), 10**9, 0, None)[1]
@@ -43,11 +46,11 @@ def played(preset, **settings):
 def stacks(config, spec, segments, count):
     shard = Shard(config, spec, 1024, CPU)
     shard.add(segments)
-    batch = shard.sample(count).to_numpy()
+    batch = to_numpy(shard.sample(count))
     return batch.observation, batch.legal
 
 
-@pytest.mark.parametrize("preset", ["dqn", "quick", "rainbow", "strong"])
+@pytest.mark.parametrize("preset", ["dqn", "quick", "rainbow", "strong", "r2d2"])
 def test_a_captured_rank_learns_what_an_eager_one_does(preset, one_nccl_rank):
     config, spec, segments = played(preset)
     # Something to learn: each action has a reward of its own, and ends the episode.
@@ -56,7 +59,7 @@ def test_a_captured_rank_learns_what_an_eager_one_does(preset, one_nccl_rank):
     losses = []
     for captured in True, False:
         settings = {"learner.cuda_graph": captured, "replay.priority_exponent": 0.2}
-        shard = Shard(config, spec, 600_000, GPU)
+        shard = shard_for(config, spec, 600_000, GPU)
         while shard.add(segments).inserted_steps < 600_000:
             pass
         learner = Learner(load(Config, [config, settings]), spec, GPU, shard)
@@ -73,7 +76,7 @@ def test_the_far_end_of_a_large_ring_gives_back_its_own_frames():
     for _ in range(690_000 // 512):
         large.add(unused)
     large.add(segments), small.add(segments)
-    truth = fed([small.sample(20_000).to_numpy()])
+    truth = fed([to_numpy(small.sample(20_000))])
     row_of = {key: row for row, key in enumerate(truth.key.tolist())}
     ours = large.sample(64)
     rows = [row_of[key % 512] for key in ours.key.tolist() if key % 512 in row_of]

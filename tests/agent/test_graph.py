@@ -18,9 +18,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from distributed_rl.agent import proof
 from distributed_rl.agent.graph import undone
 from distributed_rl.agent.learner import Learner
+from distributed_rl.agent.memory import Past
 from distributed_rl.agent.worker import Worker
 from distributed_rl.envs.spec import describe
+from distributed_rl.replay.batch import take, to_numpy
 from distributed_rl.replay.segments import SegmentWriter
+from distributed_rl.replay.sequences import SequenceWriter, shard_for
 from distributed_rl.replay.shard import Shard
 from tests.agent.examples import (
     CPU,
@@ -40,6 +43,7 @@ SMALL = {
     "learner": {"batch_size": BATCH, "target_period_updates": 3},
     "replay.segment_steps": 64,
 }
+SEQUENCES = {"replay": {"sequence_steps": 2, "burn_in_steps": 2}}
 AGENTS = {
     **{preset: configure(preset, SMALL) for preset in ("dqn", "classic", "rainbow", "strong")},
     "quick": configure("quick", SMALL, learner={"target_tau": 0.5}),
@@ -52,6 +56,7 @@ AGENTS = {
         head="quantile",
         value_rescaling=True,
     ),
+    "r2d2": configure("r2d2", SMALL, SEQUENCES),
     "own_trunk": configure(SMALL, trunk="tests.agent.examples:Stateful"),
     "own_objective": configure(SMALL, learner={"objective": "tests.agent.examples:PredictsReward"}),
 }
@@ -121,10 +126,14 @@ def storages(values):
 def segments(config, count):
     legal = np.tile(np.arange(PICTURES.actions) < 4, (count, 1))
     writer = SegmentWriter(PICTURES, legal, config.segment_steps, config.learner.n_step, 0.9)
+    past = Past.none(config, PICTURES, count)
+    facts = {"previous_action": past.action, "raw_reward": past.reward, "state": past.state + 0.1}
+    if config.network.has_memory:
+        writer = SequenceWriter(config, PICTURES, legal)
     while not writer.full:
         ended = torch.rand(count).numpy() < 0.05
         frame = observations(PICTURES, count)[:, 0].numpy()
-        writer.observe(frame, torch.randn(count).numpy(), ended, ended)
+        writer.observe(frame, torch.randn(count).numpy(), ended, ended, **facts)
         writer.act(torch.randint(4, (count,)).numpy(), np.zeros(legal.shape))
     return writer.cut()
 
@@ -133,7 +142,7 @@ def build(config, device, captured, with_shard):
     torch.manual_seed(0)
     settings = config.learner.model_copy(update={"cuda_graph": captured})
     config, device = config.model_copy(update={"learner": settings}), torch.device(device)
-    shard = Shard(config, PICTURES, 1024, device) if with_shard else None
+    shard = shard_for(config, PICTURES, 1024, device) if with_shard else None
     if shard:
         shard.add(segments(config, 12))
     kind = RecordedLearner if captured and device.type == "cpu" else Learner
@@ -144,7 +153,11 @@ def one_update(learner, seed):
     torch.manual_seed(seed)
     if learner.shard:
         return learner.train(1)
-    return learner.train_on([random_batch(PICTURES, BATCH).to_numpy()])[0]
+    if (config := learner._config).network.has_memory:
+        shard = shard_for(config, PICTURES, 1024, CPU, packed=True)
+        shard.add(segments(config, 2))
+        return learner.train_on([to_numpy(shard.sample(config.draws_per_learner))])[0]
+    return learner.train_on([to_numpy(random_batch(PICTURES, BATCH))])[0]
 
 
 def snapshot(learner):
@@ -226,7 +239,7 @@ def test_captured_and_eager_updates_agree_with_other_allocations_between(agent, 
 )
 def test_each_replay_draws_fresh_noise_and_quantiles(config, random, device):
     learner = build(config, device, captured=True, with_shard=False)
-    same_rows = random_batch(PICTURES, 1).to_numpy().take(np.zeros(BATCH, int))
+    same_rows = take(to_numpy(random_batch(PICTURES, 1)), np.zeros(BATCH, int))
     before, losses = snapshot(learner), set()
     for _ in range(4):
         restore(learner, before)
@@ -275,11 +288,11 @@ def test_no_operator_of_an_update_mixes_devices(agent, monkeypatch):
     config = AGENTS.get(agent) or configure(SMALL, {"games": games[agent]}, standardize=True)
     spec = describe(config.games, config.env) if agent in games else PICTURES
     meta = torch.device("meta")
-    learner = Learner(config, spec, meta, Shard(config, spec, 1024, meta))
+    learner = Learner(config, spec, meta, shard_for(config, spec, 1024, meta))
     with OneDevice():
         errors = learner.sample_and_update()
         learner._sync_target()
-    assert errors.shape == (BATCH,)
+    assert errors.shape == (config.draws_per_learner,)
     assert {tensor.device for tensor in learner.mutable_tensors()} == {meta}
 
 

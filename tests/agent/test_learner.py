@@ -8,7 +8,7 @@ import torch
 
 from distributed_rl.agent.learner import Learner
 from distributed_rl.envs.spec import Spec
-from distributed_rl.replay.batch import Batch
+from distributed_rl.replay.batch import Batch, take
 from distributed_rl.replay.segments import SegmentWriter
 from distributed_rl.replay.shard import Shard
 from tests.agent.examples import fed
@@ -88,7 +88,7 @@ def run_rank(config, rank, meeting_file, results):
     torch.distributed.init_process_group("gloo", f"file://{meeting_file}", rank=rank, world_size=2)
     learner = Learner(config, SPEC, CPU)
     for seed in range(10):
-        learner.train_on([random_batch(seed).take(np.arange(4) + 4 * rank)])
+        learner.train_on([take(random_batch(seed), np.arange(4) + 4 * rank)])
     results.put(learner.weights())
 
 

@@ -12,6 +12,7 @@ from distributed_rl.agent.network import QNetwork, check_network, to_arrays
 from distributed_rl.agent.trunks import FoldedConvolution
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
+from distributed_rl.replay.batch import to_numpy
 from tests.agent.examples import CPU, PICTURES, VECTORS, configure, observations, random_batch
 
 ATARI = Spec((1, 84, 84), stack=4, actions=18, atari=True)
@@ -176,7 +177,7 @@ def test_evaluation_is_deterministic_whatever_else_is_in_the_batch(name, spec):
     config, learner = trained(name, spec, "float32")
     infer = Inference(config, spec, CPU, torch.float32, exploring=False)
     infer.load(learner.weights())
-    batch, generator = random_batch(spec, 5).to_numpy(), torch.get_rng_state()
+    batch, generator = to_numpy(random_batch(spec, 5)), torch.get_rng_state()
     q = infer(batch.observation, batch.legal)
     assert np.array_equal(np.isfinite(q), batch.legal)
     for row in range(5):

@@ -12,6 +12,7 @@ from distributed_rl.agent import losses
 from distributed_rl.agent.learner import Learner
 from distributed_rl.agent.user_objective import try_objective
 from distributed_rl.errors import InputError
+from distributed_rl.replay.batch import to_numpy
 from tests.agent.examples import CPU, PICTURES, VECTORS, configure, random_batch
 
 OWN = "tests.agent.examples:"
@@ -29,7 +30,7 @@ def test_an_added_term_trains_its_own_parameters_and_is_logged():
     expected = (learner.objective.predictor(hidden)[:, 0] - batch.reward).square().mean().item()
     before = learner.objective.predictor.weight.clone()
 
-    reports = [learner.train_on([batch.to_numpy()])[0] for _ in range(100)]
+    reports = [learner.train_on([to_numpy(batch)])[0] for _ in range(100)]
 
     assert reports[0].metrics == {"reward_error": pytest.approx(expected, rel=1e-5)}
     assert reports[-1].metrics["reward_error"] < expected / 10
@@ -42,7 +43,7 @@ def test_a_replacement_sets_the_loss_and_the_priorities():
     q = learner.online(batch.observation, batch.legal)[torch.arange(8), batch.action]
     error = (batch.reward - q).detach()
 
-    report, [(_, errors)] = learner.train_on([batch.to_numpy()])
+    report, [(_, errors)] = learner.train_on([to_numpy(batch)])
 
     assert report.loss == pytest.approx(error.abs().mean().item(), rel=1e-5)
     np.testing.assert_allclose(errors, error, atol=1e-6)
@@ -98,7 +99,7 @@ def test_the_manual_s_example_adds_its_penalty_over_legal_actions(spec, tmp_path
     q = learner.online(batch.observation, batch.legal)[:, :-1].detach()
     gap = q.exp().sum(1).log() - q[torch.arange(8), batch.action]
 
-    report, _ = learner.train_on([batch.to_numpy()])
+    report, _ = learner.train_on([to_numpy(batch)])
 
     assert report.metrics["gap"] == pytest.approx(gap.mean().item(), rel=1e-4)
     assert np.isfinite(report.grad_norm)

@@ -10,6 +10,7 @@ from distributed_rl.agent import muon
 from distributed_rl.agent.learner import Learner
 from distributed_rl.agent.optimizer import Optimizer, scheduled_lr
 from distributed_rl.config.agent import LearnerConfig
+from distributed_rl.replay.batch import to_numpy
 from tests.agent.examples import CPU, VECTORS, configure, random_batch
 
 
@@ -72,7 +73,7 @@ def test_the_learner_follows_the_schedule_by_the_steps_that_its_updates_stand_fo
     moved = []
     for _ in range(7):  # each stands for two steps, after a warm-up of 20,000
         before = learner.online.head.weight.clone()
-        learner.train_on([random_batch(VECTORS, 16).to_numpy()])
+        learner.train_on([to_numpy(random_batch(VECTORS, 16))])
         moved.append(not torch.equal(before, learner.online.head.weight))
     assert moved == [True] * 5 + [False] * 2
 
@@ -83,7 +84,7 @@ def test_a_moving_target_takes_steps_too_small_for_bfloat16_and_is_restored():
     learner = Learner(config, VECTORS, CPU)
     average = learner.online.hidden.weight.detach().double()
     for update in range(1, 41):
-        learner.train_on([random_batch(VECTORS, 4).to_numpy()])
+        learner.train_on([to_numpy(random_batch(VECTORS, 4))])
         if update % 2 == 0:
             average = 0.999 * average + 0.001 * learner.online.hidden.weight.detach()
     saved = torch.from_numpy(learner.state()[1]["target.hidden.weight"])

@@ -4,6 +4,7 @@ import torch
 
 from distributed_rl.agent.layers import Standardize
 from distributed_rl.agent.learner import Learner
+from distributed_rl.replay.batch import to_numpy
 from tests.agent.examples import CPU, VECTORS, configure, random_batch
 
 
@@ -37,7 +38,7 @@ def test_learning_does_not_depend_on_the_units_of_an_observation():
                 observation=batch.observation * scale + shift,
                 next_observation=batch.next_observation * scale + shift,
             )
-            report, _ = learner.train_on([batch.to_numpy()])
+            report, _ = learner.train_on([to_numpy(batch)])
         return report.q
 
     assert last_q(1000, 500) == pytest.approx(last_q(0.01, 0), rel=1e-2)

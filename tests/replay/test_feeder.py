@@ -4,6 +4,7 @@ import torch
 from scipy import stats
 
 from distributed_rl.envs.spec import Spec
+from distributed_rl.replay.batch import take, to_numpy
 from distributed_rl.replay.feeder import Feeder
 from distributed_rl.replay.packing import PackedRows, pack
 from tests.agent.examples import CPU, on_each_device, random_batch
@@ -13,10 +14,10 @@ SPEC = Spec((1, 84, 84), stack=4, actions=5, atari=True)
 
 def drawn(sizes, spec=SPEC):
     """All the rows, and the same as packed parts."""
-    whole = random_batch(spec, sum(sizes)).to_numpy()
+    whole = to_numpy(random_batch(spec, sum(sizes)))
     whole.observation[::2] //= 128  # noise alone would be stored raw
     ends = np.cumsum(sizes)
-    parts = [whole.take(slice(end - size, end)) for end, size in zip(ends, sizes, strict=True)]
+    parts = [take(whole, slice(end - size, end)) for end, size in zip(ends, sizes, strict=True)]
     return whole, [
         part._replace(
             observation=PackedRows.of(pack(part.observation, spec), spec),
@@ -36,8 +37,8 @@ def test_each_row_arrives_once_and_whole(sizes, threads, device):
     keys = []
     for batch in batches:
         assert {(len(field), field.device.type) for field in batch} == {(50, device)}
-        batch = batch.to_numpy()
-        for ours, truth in zip(batch, whole.take(batch.key), strict=True):
+        batch = to_numpy(batch)
+        for ours, truth in zip(batch, take(whole, batch.key), strict=True):
             assert np.array_equal(ours, truth)
         keys += batch.key.tolist()
     for index, part in enumerate(parts):

@@ -8,7 +8,7 @@ from scipy import stats
 from distributed_rl.envs.observations import Part
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.replay import packing
-from distributed_rl.replay.batch import split_draws
+from distributed_rl.replay.batch import split_draws, to_numpy
 from distributed_rl.replay.segments import ACTION_MASK, MIN_PRIORITY, Segments, SegmentWriter
 from distributed_rl.replay.shard import Shard
 from tests.agent.examples import fed
@@ -116,7 +116,7 @@ def test_every_sample_equals_the_naive_replays(configure, seed):
         assert status.steps == len(expected)
         if not expected:
             continue
-        batch = fed([shard.sample(3 * len(expected)).to_numpy()])
+        batch = fed([to_numpy(shard.sample(3 * len(expected)))])
         numbers = [number_of(stack[-1]) for stack in batch.observation]
         assert set(numbers) == expected
         for field in set(batch._fields) - {"probability", "key"}:
@@ -149,7 +149,7 @@ def test_draws_follow_priorities_across_unequal_shards(configure):
             mass[number] = (abs(naive[number]["error"]) * scale) ** 0.5
 
     counts, shares = split_draws(20_000, [shard.status().mass for shard in shards], rng)
-    parts = [s.sample(c, p).to_numpy() for s, c, p in zip(shards, counts, shares, strict=True)]
+    parts = [to_numpy(s.sample(c, p)) for s, c, p in zip(shards, counts, shares, strict=True)]
     batch = fed(parts)
     numbers = [number_of(stack[-1]) for stack in batch.observation.numpy()]
     truth = {number: value / sum(mass.values()) for number, value in mass.items()}

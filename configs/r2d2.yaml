@@ -1,0 +1,12 @@
+# R2D2 (Kapturowski et al. 2019): an LSTM, trained on sequences with stored state and burn-in, for
+# tasks that hide part of their state. docs/memory.md has its results, and the paper's own sizes.
+network:
+  memory: lstm
+  value_rescaling: true
+learner:
+  gamma: 0.997
+  n_step: 5
+replay:
+  priority_exponent: 0.9
+  importance_exponent: 0.6
+  first_priority: max
