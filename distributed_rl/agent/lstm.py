@@ -4,12 +4,15 @@ Torch's own cannot clear it within a sequence, and a loop over its cell would ad
 gradients step by step. Here only what depends on the step before is in a loop, in both directions.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distributed_rl.agent.linear import Linear, linear
+
+LONGEST_FIRST_MEMORY = 40  # in steps
 
 
 class Lstm(nn.Module):
@@ -22,15 +25,16 @@ class Lstm(nn.Module):
         self.input = Linear(inputs, 4 * units)
         self.recurrent = nn.Parameter(torch.empty(4 * units, units))
         nn.init.uniform_(self.recurrent, -(units**-0.5), units**-0.5)
-        with torch.no_grad():  # it remembers from the start (Gers et al. 2000)
-            self.input.bias[units : 2 * units] += 1
+        # Each unit starts out remembering for a time of its own (Tallec and Ollivier 2018).
+        forgetting = torch.linspace(0, math.log(LONGEST_FIRST_MEMORY), units)
+        self.input.bias.data[: 2 * units] = torch.cat([-forgetting, forgetting])
 
     def forward(self, inputs: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """[time, batch, inputs], [time, batch] and [batch, 2, units].
 
         Returns the outputs, [time, batch, units], and the last state, which has no gradient.
         """
-        gates = self.input(inputs).float()
+        gates = self.input(inputs.contiguous()).float()
         with torch.autocast(inputs.device.type, enabled=False):
             kept = (~first).float()[..., None]
             return _Unroll.apply(gates, self.recurrent.to(self._dtype), kept, state)
@@ -42,7 +46,8 @@ class _Unroll(torch.autograd.Function):
         context: Any, gates: Tensor, weight: Tensor, kept: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
         """c = f · c + i · g, and h = o · tanh(c)."""
-        gates, weight, units = gates.clone(), weight.detach(), state.shape[-1]
+        gates, units = gates.clone(), state.shape[-1]
+        weight = weight.detach() if weight.requires_grad else weight  # `linear` packs it once
         # Each step's h and c: as it gets them, and as it leaves them.
         before, after = gates.new_empty(2, len(gates), 2, *gates.shape[1:2], units)
         last = state.transpose(0, 1)
@@ -72,7 +77,7 @@ class _Unroll(torch.autograd.Function):
             i * (1 - g * g),
         ]
         of_gates = torch.cat(slopes, 2)
-        c_to_h, c_to_next, transposed = o * (1 - squashed**2), f * kept, weight.T.contiguous()
+        c_to_h, c_to_next, transposed = o * (1 - squashed**2), f * kept, weight.detach().T
         of_h, of_c = torch.zeros_like(before[0])
         for t in reversed(range(len(gates))):
             of_h = of_h + of_outputs[t]
@@ -80,5 +85,5 @@ class _Unroll(torch.autograd.Function):
             of_gate = of_gates[t].mul_(torch.cat([of_c, of_c, of_h, of_c], 1))
             of_h = linear(of_gate.to(weight.dtype), transposed) * kept[t]
             of_c = of_c * c_to_next[t]
-        left, right = (each.flatten(0, 1).T.to(weight.dtype) for each in (of_gates, before[:, 0]))
+        left, right = (each.flatten(0, 1).to(weight.dtype).T for each in (of_gates, before[:, 0]))
         return of_gates, linear(left, right), None, None
