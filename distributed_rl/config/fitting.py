@@ -20,14 +20,18 @@ def unfitted(given: Mapping[str, Any]) -> Config:
 
 
 def _whole_sequences(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The batch of an agent with memory."""
-    if given.get("network.memory", "none") == "none" or "learner.batch_size" in given:
+    """With memory, a batch is a whole number of sequences. Whichever size is unset gives way."""
+    if given.get("network.memory", "none") == "none":
         return {}
-    own = {k: given.get(k, DEFAULTS[k]) for k in ("replay.sequence_steps", "learner.count")}
-    plain = loading.build(Config, {**own, "learner.batch_size": own["learner.count"]})
-    count = plain.learner.count
-    sequences = math.ceil(BATCH_SEQUENCES / count) * count
-    return {"learner.batch_size": sequences * plain.replay.sequence_steps}
+    keys = ("replay.sequence_steps", "learner.count", "learner.batch_size")
+    sizes = {key: given.get(key, DEFAULTS[key]) for key in keys}
+    if "learner.batch_size" not in given:
+        sizes["learner.batch_size"] = sizes["learner.count"]
+    plain = loading.build(Config, sizes)
+    steps, count = plain.replay.sequence_steps, plain.learner.count
+    if "learner.batch_size" in given:
+        return {"replay.sequence_steps": min(steps, plain.learner.batch_size // count)}
+    return {"learner.batch_size": math.ceil(BATCH_SEQUENCES / count) * count * steps}
 
 
 def fit(given: Mapping[str, Any], has_images: bool) -> Config:

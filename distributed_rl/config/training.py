@@ -74,7 +74,7 @@ class ReplayConfig(Section):
     """Shard actors. Unset: sized to the cluster. With placement=learner each learner has one."""
     segment_steps: Count | None = Field(None, le=1024)
     """Steps of one environment stored together. Unset: 32, or more for long stacks and returns."""
-    sequence_steps: Count = Field(40, le=512)
+    sequence_steps: Count = Field(32, le=512)
     """With memory: the steps that are learned from in one sequence."""
     sequence_period_steps: Count | None = None
     """With memory: steps from the start of one sequence to the next. Unset: half of a sequence."""

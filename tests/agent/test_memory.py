@@ -144,5 +144,6 @@ def test_every_variant_learns_with_memory(settings, monkeypatch):
 def test_a_batch_is_fitted_to_whole_sequences_and_one_that_is_not_is_refused():
     settings = {"games": Chain, "replay.sequence_steps": 7, "learner.count": 3}
     assert resolve(["r2d2", settings]).learner.batch_size % 21 == 0
+    assert resolve(["r2d2", "debug"]).draws_per_learner == 1
     with pytest.raises(InputError, match="multiple of 21"):
         resolve(["r2d2", settings, {"learner.batch_size": 60}])

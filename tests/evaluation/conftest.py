@@ -17,7 +17,9 @@ def build(step=100, ancestors=(), always=None, **settings):
     spec = describe(config.games, config.env)
     torch.manual_seed(config.seed)
     network = QNetwork(config, spec).requires_grad_(False)
-    if always is None:
+    if config.network.has_memory:
+        network.head.bias.zero_()
+    elif always is None:
         env = open_game(config.games[0], config.env, spec, 0)
         frames = [env.reset()] + [env.step(0)[0] for _ in range(40 * spec.atari)]
         typical = torch.from_numpy(np.array([[frames[-1]] * spec.stack]))

@@ -190,3 +190,29 @@ def test_a_game_that_only_a_notebook_knew_is_explained_and_can_move_to_a_module(
     for game in COUNTER, Counter:
         figures = only_game(evaluate(run, games=game, episodes=1, epsilon=0))
         assert (figures["mean"], figures["held_out"]) == (5, False)
+
+
+def test_a_policy_with_memory_plays_the_episodes_of_an_evaluation_alone_or_in_a_batch(make_run):
+    run = make_run(games="CartPole-v1", network={"memory": "lstm"})
+    result = evaluate(run, episodes=3, epsilon=0, random=False)
+    policy, seen = load_policy(run), []
+    for seed, length in zip(result["episode_seeds"], only_game(result)["lengths"], strict=True):
+        env, reward, over, ticks = gymnasium.make("CartPole-v1"), 0, False, []
+        observation, _ = env.reset(seed=seed)
+        policy.reset()
+        while not over:
+            ticks.append((observation, reward, policy.q_values(observation, reward=reward)))
+            observation, reward, over, *_ = env.step(ticks[-1][2].argmax())
+        assert len(ticks) == length
+        seen.append(ticks)
+
+    policy.reset()
+    rows = [seen[0][:3] + seen[1][:4], seen[2][:7]]
+    for time, ticks in enumerate(zip(*rows, strict=True)):
+        policy.reset([time == 3, False])
+        observations, rewards, alone = map(np.array, zip(*ticks, strict=True))
+        assert np.array_equal(policy.q_values(observations, reward=rewards), alone)
+    with pytest.raises(InputError, match=r"remembers 2 episode\(s\), not 1: call reset"):
+        policy(observations[0])
+    with pytest.warns(UserWarning, match="without reward="):
+        assert not np.array_equal(policy.q_values(observations), alone)
