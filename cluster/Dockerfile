@@ -13,11 +13,14 @@ RUN apt-get update \
 COPY pyproject.toml README.md /src/
 COPY configs /src/configs
 COPY distributed_rl /src/distributed_rl
-# boto3 is for the autoscaler on AWS.
-RUN pip install --no-cache-dir "/src[s3]" "boto3==1.*" && rm -rf /src
+# rayjob.yaml names the same release. boto3 is for the autoscaler on AWS.
+ARG RAY=2.61.0
+RUN pip install --no-cache-dir "/src[s3]" "ray==$RAY" "boto3==1.*" && rm -rf /src
 
-RUN useradd --create-home --uid 1000 ray
+# Ray's launcher mounts the token in $HOME/.ray, and reads HOME from the image's ENV alone. The
+# token belongs to the host's SSH user, whose id is 1000 on AWS's images.
+RUN useradd --create-home --uid 1000 ray && install -d -o ray -g ray -m 700 /home/ray/.ray
 USER 1000
 WORKDIR /home/ray
-ENV RAY_USAGE_STATS_ENABLED=0
+ENV HOME=/home/ray RAY_USAGE_STATS_ENABLED=0
 CMD ["bash"]

@@ -1,5 +1,6 @@
 # Ray's cluster launcher on AWS: an on-demand GPU head, and spot CPU workers. docs/cluster.md has
-# the commands. Set the image, the region, and an AMI of that region with Docker and NVIDIA's driver.
+# the commands. Set the image, the region, and an AMI of that region with Docker, NVIDIA's driver and
+# its container toolkit. `ray up` must be of Ray 2.61 or later, which knows `auth_mode`.
 cluster_name: distributed-rl
 auth_mode: token  # `ray up` sends your ~/.ray/auth_token to the nodes over SSH
 max_workers: 8
@@ -17,7 +18,11 @@ auth:
 docker:
   image: REGISTRY/distributed-rl:0.1.0
   container_name: distributed-rl
-  run_options: ["--ulimit nofile=65536:65536"]
+  run_options:
+    - --ulimit nofile=65536:65536
+    # Ray passes --runtime=nvidia where there is a GPU, and that shows no card unless it is asked to.
+    - -e NVIDIA_VISIBLE_DEVICES=all
+    - -e NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 head_node_type: head
 available_node_types:
