@@ -1,16 +1,14 @@
 """The files in cluster/, as far as they can be checked with no cloud, Kubernetes or Slurm."""
 
-import json
 import re
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
-import jsonschema
 import pytest
-import ray
 import yaml
+from ray.autoscaler._private.kuberay import autoscaling_config
 
 from distributed_rl.cli.main import main
 
@@ -18,20 +16,35 @@ FOLDER = Path(__file__).parents[2] / "cluster"
 RAY_JOB = yaml.safe_load((FOLDER / "rayjob.yaml").read_text())["spec"]
 
 
-def test_the_launcher_file_fits_rays_schema_and_keeps_the_dashboard_private():
-    launcher = yaml.safe_load((FOLDER / "aws.yaml").read_text())
-    schema = Path(ray.__file__).parent / "autoscaler/ray-schema.json"
-    jsonschema.validate(launcher, json.loads(schema.read_text()))
-    assert launcher["auth_mode"] == "token"
-    assert "--dashboard-host=127.0.0.1" in launcher["head_start_ray_commands"][-1]
-
-
-def test_the_ray_job_runs_a_valid_command_on_this_ray(capsys):
+def test_the_ray_job_runs_a_valid_command_on_the_images_ray(capsys):
     command = [word for word in shlex.split(RAY_JOB["entrypoint"]) if "--mirror" not in word]
     assert main([*command[1:], "--print_config"]) == 0
     assert yaml.safe_load(capsys.readouterr().out)["exploration"]["kind"] == "ladder"
     version = RAY_JOB["rayClusterSpec"]["rayVersion"]
-    assert version.split(".")[:2] == ray.__version__.split(".")[:2]
+    assert f"ARG RAY={version}\n" in (FOLDER / "Dockerfile").read_text()
+
+
+def test_the_ray_job_starts_with_its_head_and_rays_autoscaler_can_add_all_its_workers():
+    cluster = RAY_JOB["rayClusterSpec"]
+    assert cluster["enableInTreeAutoscaling"]
+    assert [group["replicas"] for group in cluster["workerGroupSpecs"]] == [0]
+    resource = {"metadata": {"name": "a", "namespace": "default"}, "spec": cluster}
+    config = autoscaling_config._derive_autoscaling_config_from_ray_cr(resource)
+    kinds = config["available_node_types"]
+    assert kinds[config["head_node_type"]]["resources"]["GPU"] == 1
+    assert kinds["cpu"]["min_workers"] == 0
+    wanted = int(re.search(r"workers.count=(\d+)", RAY_JOB["entrypoint"])[1])
+    assert kinds["cpu"]["max_workers"] * kinds["cpu"]["resources"]["CPU"] >= wanted
+
+
+def test_the_submitter_fails_before_kuberay_gives_a_lost_head_up_for_good():
+    pod = RAY_JOB["submitterPodTemplate"]["spec"]
+    assert RAY_JOB["backoffLimit"] > 0
+    assert (RAY_JOB["submitterConfig"]["backoffLimit"], pod["restartPolicy"]) == (0, "Never")
+    probe = pod["containers"][0]["livenessProbe"]
+    probing = probe["failureThreshold"] * probe["periodSeconds"] + probe["timeoutSeconds"]
+    assert probing + pod["terminationGracePeriodSeconds"] < 300 / 2
+    assert all(each["tolerationSeconds"] < 300 / 2 for each in pod["tolerations"])
 
 
 def test_each_pod_has_room_for_its_object_store_and_processes():

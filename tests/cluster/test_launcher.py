@@ -29,7 +29,7 @@ pytestmark = pytest.mark.skipif(
 
 
 class Host:
-    """Stands for `subprocess`. It keeps what is sent over SSH, and answers as a Docker host does."""
+    """Stands for `subprocess`. It keeps what is sent over SSH, and answers as Docker does."""
 
     def __init__(self):
         self.commands, self.files = [], {}

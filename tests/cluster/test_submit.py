@@ -9,7 +9,7 @@ import sys
 import pytest
 import yaml
 
-from benchmarks.local_cluster import local_cluster
+from benchmarks.local_cluster import REPOSITORY, local_cluster
 from distributed_rl.cli.main import main
 
 ENVIRONMENT = """
@@ -94,6 +94,15 @@ def test_the_job_server_wants_its_token(cluster, project):
     done = submit(cluster, project, "debug", RAY_AUTH_TOKEN="another")
     assert done.returncode == 2
     assert "needs its cluster's token" in done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("wget"), reason="needs wget, as the image has")
+def test_the_ray_jobs_probe_tells_a_live_head_from_a_lost_one(cluster):
+    job = yaml.safe_load((REPOSITORY / "cluster/rayjob.yaml").read_text())["spec"]
+    probe = job["submitterPodTemplate"]["spec"]["containers"][0]["livenessProbe"]["exec"]["command"]
+    for address, is_alive in (cluster.nodes.webui_url, True), ("127.0.0.1:1", False):
+        environment = {"PATH": os.environ["PATH"], "RAY_DASHBOARD_ADDRESS": address}
+        assert (subprocess.run(probe, env=environment).returncode == 0) == is_alive
 
 
 @pytest.mark.parametrize(
