@@ -18,7 +18,7 @@ from unittest import mock
 
 import psutil
 
-from distributed_rl import ray_session
+from distributed_rl import ray_private, ray_session
 from distributed_rl.runs.folder import Row, RunFolder
 
 REPOSITORY = Path(__file__).parents[1]
@@ -136,9 +136,11 @@ def local_cluster(*cpus: int, job_server: bool = False) -> Iterator[LocalCluster
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         }
         stack.enter_context(mock.patch.dict(os.environ, environment))
-        stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(ray_private.on_loopback())
+        stack.enter_context(ray_private.asking_for_token())
+        ray_session.ensure_token()
         if not job_server:
-            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+            stack.enter_context(ray_private.without_api_server())
         cluster = LocalCluster(Cluster(), home)
         stack.callback(cluster.nodes.shutdown)
         cluster.add_node(

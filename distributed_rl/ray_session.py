@@ -16,27 +16,18 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from distributed_rl import ray_private
 from distributed_rl.errors import InputError, RunError
+from distributed_rl.ray_private import ray
 from distributed_rl.reaper import reaper
 
-# Ray reads this when it is imported. Under `uv run` it would upload the current folder.
-os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-# Or Ray prints a traceback for each payload of a lost call, which we have already reported.
-os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
-
-import ray
-import ray._private.utils
-
-LOCAL_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps Linux on loopback too
+LOCAL_ENVIRONMENT = ray_private.LOCAL_ENVIRONMENT | {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads task events
-    "RAY_worker_niceness": "0",  # or any other program starves the run
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
@@ -58,7 +49,7 @@ def is_local(address: str | None) -> bool:
 
 def local_cpus() -> int:
     """Cores that this process may use. Ray knows of container quotas, but not of affinity."""
-    quota = int(ray._private.utils.get_num_cpus())
+    quota = ray_private.cpu_quota()
     return max(1, min(quota, len(os.sched_getaffinity(0))) if sys.platform == "linux" else quota)
 
 
@@ -72,8 +63,7 @@ def connect(address: str | None = None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_bypassing_proxies())
         try:
-            # The listener would print each actor's death on standard output; we log it ourselves.
-            with warnings.catch_warnings(), mock.patch("ray._private.worker.listen_error_messages"):
+            with warnings.catch_warnings(), ray_private.without_error_listener():
                 warnings.simplefilter("ignore", FutureWarning)
                 if is_local(address):
                     _start_local(stack)
@@ -85,12 +75,6 @@ def connect(address: str | None = None) -> Iterator[None]:
         finally:
             ray.shutdown()
             _restore_sigterm(on_sigterm)
-
-
-def dying_with_parent() -> Callable[[], None] | None:
-    """A `preexec_fn` that has the kernel end a child when we are killed, where it can."""
-    is_possible = sys.platform == "linux" and ray._private.utils.detect_fate_sharing_support()
-    return ray._private.utils.set_kill_on_parent_death_linux if is_possible else None
 
 
 @contextlib.contextmanager
@@ -113,7 +97,7 @@ def _restore_sigterm(handler: Any) -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _ensure_token() -> None:
+def ensure_token() -> None:
     """Makes the token file that Ray would make, without Ray's announcement."""
     if os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
         return
@@ -127,7 +111,8 @@ def _ensure_token() -> None:
 
 def _start_local(stack: contextlib.ExitStack) -> None:
     """What it puts on `stack` must last until Ray has shut down."""
-    _ensure_token()
+    ensure_token()
+    stack.enter_context(ray_private.asking_for_token())
     temp_folder = stack.enter_context(_temp_folder())
     is_linux = sys.platform == "linux"
     end_with_us = stack.enter_context(reaper()) if is_linux else None
@@ -142,10 +127,9 @@ def _start_local(stack: contextlib.ExitStack) -> None:
 
     with (
         mock.patch.dict(os.environ, LOCAL_ENVIRONMENT, RAY_TMPDIR=temp_folder),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # This process, started even with the dashboard off, is what queries the metadata addresses.
-        mock.patch("ray._private.node.Node.start_api_server"),
-        mock.patch("ray._private.services.ConsolePopen", popen),
+        ray_private.on_loopback(),
+        ray_private.without_api_server(),
+        ray_private.starting_processes_by(popen),
     ):
         ray.init(address="local", num_cpus=local_cpus(), include_dashboard=False, **_QUIET)
 
@@ -153,7 +137,7 @@ def _start_local(stack: contextlib.ExitStack) -> None:
 @contextlib.contextmanager
 def _temp_folder() -> Iterator[str]:
     """A folder with room for Ray's logs, by a path that is short enough for its sockets."""
-    wanted = str(Path(ray._common.utils.get_default_system_temp_dir()).absolute())
+    wanted = str(Path(ray_private.temp_folder()).absolute())
     with contextlib.suppress(OSError):
         Path(wanted).mkdir(parents=True, exist_ok=True)
     spares = [folder for folder in SPARE_TEMP_FOLDERS if _has_room(folder)]
@@ -186,3 +170,7 @@ def _join(address: str) -> None:
         ray.init(address=address, **_QUIET)
     except (OSError, ValueError, OverflowError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cannot join a Ray cluster at {address}: {error}") from None
+    except RuntimeError as error:
+        if not (mismatch := ray_private.mismatch(error)):
+            raise
+        raise InputError(f"cannot join the Ray cluster at {address}: {mismatch}") from None

@@ -13,13 +13,13 @@ from typing import Any
 from unittest import mock
 
 import aiohttp
-from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 from distributed_rl.config import fitting, loading
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError, RunError
+from distributed_rl.ray_session import ray
 from distributed_rl.runs import mirror
 from distributed_rl.runs.unused import chosen, unused
 
@@ -124,7 +124,7 @@ def _connect(address: str) -> JobSubmissionClient:
         # Ray would let RAY_ADDRESS overrule the address that it is given.
         with mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
             return JobSubmissionClient(address)
-    except AuthenticationError:
+    except ray.exceptions.AuthenticationError:
         raise InputError(
             f"{address} needs its cluster's token, in RAY_AUTH_TOKEN or ~/.ray/auth_token"
         ) from None

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import gymnasium
 
-from distributed_rl import games, ray_session
+from distributed_rl import games, ray_private, ray_session
 from distributed_rl.config import fitting, loading
 from distributed_rl.config.fields import Role
 from distributed_rl.config.sweep import SweepConfig, alternatives, grid
@@ -248,7 +248,7 @@ def _launch(trial: Trial, share: dict[str, float]) -> subprocess.Popen[bytes]:
             stderr=log,
             env=environment,
             start_new_session=True,  # a Ctrl-C reaches it once, through the sweep
-            preexec_fn=ray_session.dying_with_parent(),
+            preexec_fn=ray_private.dying_with_parent(),
         )
 
 

@@ -3,11 +3,8 @@
 import math
 from typing import NamedTuple
 
-import ray
-import ray._common.utils
-import ray._private.state
-
-from distributed_rl import ray_session
+from distributed_rl import ray_private, ray_session
+from distributed_rl.ray_session import ray
 
 
 class Node(NamedTuple):
@@ -23,7 +20,7 @@ class Node(NamedTuple):
 
 def this_machine() -> Node:
     """The node that a local Ray will have, but for its GPUs, known before it starts."""
-    return Node("", ray_session.local_cpus(), 0, 0.7 * ray._common.utils.get_system_memory())
+    return Node("", ray_session.local_cpus(), 0, 0.7 * ray_private.system_memory())
 
 
 def survey() -> list[Node]:
@@ -35,15 +32,3 @@ def survey() -> list[Node]:
         if node["Alive"]
     ]
     return sorted(nodes, key=lambda n: (-n.gpus, not (n.id == here and n.cpus), -n.cpus, n.id))
-
-
-def autoscaler_limits() -> dict[str, int] | None:
-    """The most of each resource that the cluster may grow to, or None if nothing grows it."""
-    return ray._private.state.state.get_max_resources_from_cluster_config()
-
-
-def actors_are_starting() -> bool:
-    """Whether any actor of this run has found room, and is still importing its code."""
-    job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
-    waiting = ray._private.state.actors(job_id=job, actor_state_name="PENDING_CREATION")
-    return any(actor["Address"]["Port"] for actor in waiting.values())

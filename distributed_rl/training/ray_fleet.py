@@ -11,8 +11,8 @@ from typing import Any
 
 import ray
 from ray import exceptions
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from distributed_rl import ray_private
 from distributed_rl.errors import BadDataError
 from distributed_rl.runs.storage import Storage
 from distributed_rl.training import actors, nodes
@@ -24,8 +24,7 @@ ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**31),
     # A thread that spins long for a partner without a core only keeps it from getting one.
     "GOMP_SPINCOUNT": "10000",
-    # Ray sends results of up to 100 KB through the driver, and packed frames can be that small.
-    "RAY_max_direct_call_object_size": "4096",
+    **ray_private.ACTOR_ENVIRONMENT,
 }
 SEEING_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 FETCH_SECONDS = 30
@@ -35,8 +34,8 @@ _remote: Any = functools.cache(ray.remote)  # or Ray would get each class again 
 
 class RayFleet:
     now = staticmethod(time.monotonic)
-    growth_limits = staticmethod(nodes.autoscaler_limits)
-    is_starting_actors = staticmethod(nodes.actors_are_starting)
+    growth_limits = staticmethod(ray_private.autoscaler_limits)
+    is_starting_actors = staticmethod(ray_private.actors_are_starting)
 
     def __init__(self, storage: Storage, without_gpus: Collection[str] = ()) -> None:
         """`without_gpus` are nodes that have none that torch can use, whatever Ray counts."""
@@ -52,14 +51,11 @@ class RayFleet:
     def start(self, actor: Actor) -> None:
         visible = SEEING_ALL_GPUS if actor.gpus else {"CUDA_VISIBLE_DEVICES": ""}
         avoided = ",".join(self._without_gpus) if actor.gpus else ""
-        near = actor.node and NodeAffinitySchedulingStrategy(
-            actor.node, soft=True, _spill_on_unavailable=True
-        )
         host = _remote(actors.BY_KIND[actor.kind]).options(
             num_cpus=actor.cpus,
             num_gpus=actor.gpus,
             memory=1,  # Ray puts an actor that asks for nothing on a random node
-            scheduling_strategy=near or "SPREAD",
+            scheduling_strategy=ray_private.near(actor.node) if actor.node else "SPREAD",
             label_selector={"ray.io/node-id": f"!in({avoided})"} if avoided else None,
             runtime_env={"env_vars": ENVIRONMENT | visible},
             enable_task_events=False,

@@ -15,10 +15,9 @@ from benchmarks.chaos import chaos
 from benchmarks.driver_kills import driver_kills
 from benchmarks.local_cluster import CARTPOLE, local_cluster
 from benchmarks.stalls import stalls
-from distributed_rl import ray_session, train
+from distributed_rl import ray_private, ray_session, train
 from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint
-from distributed_rl.training import nodes
 from distributed_rl.training.ray_fleet import RayFleet
 from distributed_rl.training.shards import Shards
 
@@ -163,9 +162,9 @@ def test_actors_that_are_slow_to_start_are_not_taken_for_a_lack_of_room(cluster)
     with ray_session.connect(cluster.nodes.address):
         handles = [Slow.options(num_cpus=8).remote()]
         time.sleep(0.5)
-        assert not nodes.actors_are_starting()
+        assert not ray_private.actors_are_starting()
         handles.append(Slow.remote())
         deadline = time.monotonic() + 120
-        while not nodes.actors_are_starting():
+        while not ray_private.actors_are_starting():
             assert time.monotonic() < deadline
             time.sleep(0.1)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import ray
 import yaml
 
 from benchmarks.local_cluster import REPOSITORY, local_cluster
@@ -94,6 +95,17 @@ def test_the_job_server_wants_its_token(cluster, project):
     done = submit(cluster, project, "debug", RAY_AUTH_TOKEN="another")
     assert done.returncode == 2
     assert "needs its cluster's token" in done.stderr
+
+
+def test_a_cluster_of_another_release_is_named_in_one_line(cluster):
+    program = (
+        "import ray; from distributed_rl import ray_session; ray.__version__ = '2.0.0'\n"
+        f"with ray_session.connect({cluster.nodes.address!r}): pass"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    cause = done.stderr.splitlines()[-1]
+    assert "InputError: cannot join the Ray cluster" in cause
+    assert f"it runs Ray {ray.__version__} on Python" in cause and "this is Ray 2.0.0" in cause
 
 
 @pytest.mark.skipif(not shutil.which("wget"), reason="needs wget, as the image has")
