@@ -1,9 +1,11 @@
 """Checkpoints as W&B artifacts, and the references that name them."""
 
+import contextlib
+import inspect
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint
@@ -44,8 +46,13 @@ def require_login() -> None:
 
     # `wandb.login` would rewrite the user's settings file, and says no under WANDB_MODE=offline.
     host = wandb.setup().settings.base_url
-    if not wbauth.authenticate_session(host=host, source="drl", prompt=False):
-        raise InputError("not logged in; `wandb login` does that")
+    # Before 0.30 the prompt cannot be turned off, only given no time.
+    can_refuse = "prompt" in inspect.signature(wbauth.authenticate_session).parameters
+    silently: dict[str, Any] = {"prompt": False} if can_refuse else {"input_timeout": 1e-3}
+    with contextlib.suppress(wandb.errors.UsageError, TimeoutError):
+        if wbauth.authenticate_session(host=host, source="drl", **silently):
+            return
+    raise InputError("not logged in; `wandb login` does that")
 
 
 def explain(error: Exception) -> str:

@@ -25,6 +25,8 @@ AXES = ("global_step", "eval/step", "episode")
 # The return again, so that W&B draws it against these axes without any set-up.
 COPIES = {"by_frames/episodic_return": "frames", "by_time/episodic_return": "wall_time"}
 FLUSHED_SECONDS = 30  # the client flushes its run file every 15 s
+# Before 0.31, `wandb sync` lets each offline part replace those before it, so each needs all rows.
+RESUMES_OFFLINE = tuple(map(int, wandb.__version__.split(".")[:2])) >= (0, 31)
 
 
 class Writer:
@@ -50,7 +52,7 @@ class Writer:
         step = -1
         if not self._run.offline:
             step = self._run.summary.get("global_step", -1)
-        else:
+        elif RESUMES_OFFLINE:
             with contextlib.suppress(OSError, ValueError):
                 step = int(self._mark.read_text())
         # W&B may be ahead of a history that was rewound to a checkpoint.

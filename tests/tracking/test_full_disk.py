@@ -8,6 +8,7 @@ import pytest
 from distributed_rl.config.training import Config
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.tracking import Tracker
+from distributed_rl.runs.wandb_writer import RESUMES_OFFLINE
 from tests.faults import full_disk
 
 
@@ -40,6 +41,7 @@ def test_every_row_reaches_wandb_after_spells_of_a_full_disk(
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not RESUMES_OFFLINE, reason="the last part replaces the others")
 def test_a_part_that_ends_within_a_record_does_not_block_the_sync(tmp_path, request):
     (path := tmp_path / "run").mkdir()
     with Tracker(RunFolder(path), Config(), [], "train") as tracker:
