@@ -33,6 +33,7 @@ from distributed_rl.training.gpus import examined
 from distributed_rl.training.metrics import has_reached
 
 PROCESS_BYTES = 1.5e9  # a run's driver, learner and first worker, before any replay
+DRIVER_BYTES = 1e9  # with W&B's processes
 # The sweep sets these for each invocation, so the values stored in a run folder must not return.
 DECIDED_AFRESH = ("cluster.cpus", "cluster.gpus", "max_minutes")
 
@@ -90,9 +91,11 @@ def sweep(*sources: loading.Source, dry_run: bool = False, **settings: Any) -> S
         live = examined(nodes.survey(), trials[0].config)
         if is_local:
             live = [live[0]._replace(memory=nodes.this_machine().memory)]
-        slots, share = share_out([trial.config for trial in waiting], live, options.parallel)
+        drivers = max(1, int(ray_private.system_memory() / DRIVER_BYTES))  # all on this machine
+        most = min(options.parallel or drivers, drivers)
+        slots, share = share_out([trial.config for trial in waiting], live, most)
         logger.info("%d at a time, each sized to %d CPUs and %g GPUs.", slots, *share.values())
-        _run_all(waiting, slots, share, interrupted)
+        _run_all(waiting, deal_nodes(live, slots, share), share, interrupted)
         return SweepResult(folder, trials, interrupted())
 
 
@@ -115,27 +118,57 @@ def share_out(
     gpus = sum(node.gpus for node in live) if first.learner.device != "cpu" else 0
     gpus_each = first.learner.count if first.cluster.gpus is None else first.cluster.gpus
     gpus_each = min(gpus, gpus_each)
-    # Learners without a GPU all run on the first node.
-    most = gpus / gpus_each if gpus_each else live[0].cpus
+    most = gpus / gpus_each if gpus_each else cpus
     most = min(most, cpus // (first.cluster.cpus or 1), len(configs), parallel or len(configs))
 
-    def fits(config: Config, slots: int, share: dict[str, float]) -> bool:
+    def fits(
+        config: Config, slots: int, share: dict[str, float], own: list[nodes.Node], beside: int
+    ) -> bool:
+        """On `own`, with `beside` learners on the first of them."""
         sized = loading.load(Config, [config, share])
         try:
-            plan = layout.plan(sized, spec_of(config), live, local=False)
+            plan = layout.plan(sized, spec_of(config), own, local=False)
         except InputError:
             return False
-        memory = sum(node.memory for node in live) if plan.cuda else live[0].memory
+        memory = sum(node.memory for node in live) / slots if plan.cuda else own[0].memory / beside
         replay = 0 if plan.cuda and not plan.shard_actors else plan.replay_bytes
         cores = sum(worker.cpus for worker in plan.workers)
-        return slots * cores <= cpus and slots * (replay + PROCESS_BYTES) <= memory
+        return slots * cores <= cpus and replay + PROCESS_BYTES <= memory
 
     for slots in range(max(1, int(most)), 0, -1):
         each = first.cluster.cpus or max(1, cpus // slots)
         share = {"cluster.cpus": each, "cluster.gpus": gpus_each}
-        if slots == 1 or all(fits(config, slots, share) for config in configs):
+        dealt = deal_nodes(live, slots, share)
+        learners = collections.Counter(own[0] for own in dealt)
+        tightest = min(dealt, key=lambda own: own[0].memory / learners[own[0]])
+        if slots == 1 or all(
+            fits(c, slots, share, tightest, learners[tightest[0]]) for c in configs
+        ):
             break
     return slots, share
+
+
+def deal_nodes(
+    live: list[nodes.Node], slots: int, share: Mapping[str, float]
+) -> list[list[nodes.Node]]:
+    """For each of the runs that go side by side, its learner's node, and then any further nodes
+    that its share needs. A node gets learners in proportion to its GPUs, or else its cores."""
+    size = {node: node.gpus if share["cluster.gpus"] else node.cpus for node in live}
+    learners: collections.Counter[nodes.Node] = collections.Counter()
+    dealt = []
+    for _ in range(slots):
+        home = max(live, key=lambda node: (size[node] / (learners[node] + 1), -learners[node]))
+        learners[home] += 1
+        dealt.append([home])
+    free = {node: node.cpus - learners[node] * share["cluster.cpus"] for node in live}
+    for own in dealt:
+        lacking = share["cluster.cpus"] - own[0].cpus
+        for node in sorted(free.keys() - own, key=lambda node: (-free[node], node.id)):
+            if lacking > 0:
+                own.append(node)
+                free[node] -= min(lacking, node.cpus)
+                lacking -= node.cpus
+    return dealt
 
 
 def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list[Trial]:
@@ -205,10 +238,13 @@ def _has_reached_goal(config: Config, counters: checkpoint.Counters) -> bool:
 
 
 def _run_all(
-    trials: list[Trial], slots: int, share: dict[str, float], interrupted: Callable[[], str | None]
+    trials: list[Trial],
+    slots: list[list[nodes.Node]],
+    share: dict[str, float],
+    interrupted: Callable[[], str | None],
 ) -> None:
-    queue = collections.deque(trials)
-    running: dict[subprocess.Popen[bytes], Trial] = {}
+    queue, free = collections.deque(trials), collections.deque(slots)
+    running: dict[subprocess.Popen[bytes], tuple[Trial, list[nodes.Node]]] = {}
     is_stopping = False
     try:
         while running or (queue and not interrupted()):
@@ -217,26 +253,32 @@ def _run_all(
                 is_stopping = True
                 for process in running:
                     process.terminate()
-            while queue and len(running) < slots and not is_stopping:
+            while queue and free and not is_stopping:
                 trial = queue.popleft()
                 try:
-                    running[_launch(trial, share)] = trial
+                    process = _launch(trial, share, free[0])
+                    running[process] = (trial, free.popleft())
                 except OSError as error:  # such as no room for its log; the others go on
                     trial.status = "failed"
                     trial.error = f"cannot start it: {error}"
             time.sleep(0.1)
             for process in [process for process in running if process.poll() is not None]:
-                _conclude(running.pop(process), process.returncode, is_stopping)
+                trial, own = running.pop(process)
+                free.append(own)
+                _conclude(trial, process.returncode, is_stopping)
     finally:
         for process in running:
             process.kill()
             process.wait()
 
 
-def _launch(trial: Trial, share: dict[str, float]) -> subprocess.Popen[bytes]:
+def _launch(
+    trial: Trial, share: dict[str, float], own: list[nodes.Node]
+) -> subprocess.Popen[bytes]:
     flags = loading.to_flags(trial.settings | share | {"address": None})
     address = ray_session.ray.get_runtime_context().gcs_address
     environment = os.environ | {"RAY_ADDRESS": address, "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment[nodes.OWN_NODES] = ",".join(node.id for node in own)
     if address.startswith("127."):
         environment |= ray_session.LOCAL_ENVIRONMENT
     logger.info("Starting %s.", trial.run_dir.name)

@@ -1,10 +1,14 @@
 """What the machine or the cluster has."""
 
 import math
+import os
 from typing import NamedTuple
 
 from distributed_rl import ray_private, ray_session
 from distributed_rl.ray_session import ray
+
+OWN_NODES = "DRL_OWN_NODES"
+"""The variable in which a sweep lists the ids of a run's nodes, with the learner's first."""
 
 
 class Node(NamedTuple):
@@ -24,11 +28,14 @@ def this_machine() -> Node:
 
 
 def survey() -> list[Node]:
-    """The live nodes, best for a learner first: most GPUs, then the driver's, then most cores."""
+    """The live nodes, best for a learner first: those that a sweep gave this run, then by most
+    GPUs, then the driver's, then by most cores."""
     here = ray.get_runtime_context().get_node_id()
     nodes = [
         Node(node["NodeID"], *(node["Resources"].get(key, 0) for key in ("CPU", "GPU", "memory")))
         for node in ray.nodes()
         if node["Alive"]
     ]
-    return sorted(nodes, key=lambda n: (-n.gpus, not (n.id == here and n.cpus), -n.cpus, n.id))
+    nodes.sort(key=lambda n: (-n.gpus, not (n.id == here and n.cpus), -n.cpus, n.id))
+    own = os.environ.get(OWN_NODES, "").split(",")
+    return sorted(nodes, key=lambda node: own.index(node.id) if node.id in own else len(own))

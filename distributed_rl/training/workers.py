@@ -12,7 +12,7 @@ from distributed_rl.envs.spec import Spec
 from distributed_rl.games import registrations
 from distributed_rl.training.events import Cancelled, Event, Played, Rollout, WeightsLost
 from distributed_rl.training.fleet import Actor, Reply
-from distributed_rl.training.layout import Layout, WorkerPlan
+from distributed_rl.training.layout import Layout, WorkerPlan, allowance
 from distributed_rl.training.rate_limiter import Ticket
 from distributed_rl.training.supervisor import LOST, Supervisor
 
@@ -107,7 +107,7 @@ class Workers:
     def _room(self) -> dict[str | None, float]:
         """The cores that our workers have not taken, with the learners' nodes last."""
         taken = {learner.node for learner in self._supervisor.of_kind("learner")}
-        nodes = self._supervisor.nodes[::-1]  # those with GPUs last
+        nodes = allowance(self._config, self._supervisor.nodes)[::-1]  # those with GPUs last
         nodes.sort(key=lambda node: node.id in taken)
         room: dict[str | None, float] = {node.id: node.cpus for node in nodes}
         for worker in self._supervisor.of_kind("worker"):

@@ -2,6 +2,8 @@
 
 import contextlib
 import signal
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 from unittest import mock
@@ -113,6 +115,22 @@ def test_two_learners_on_two_nodes_survive_the_loss_of_one(cluster, run_dir, pla
     assert "refilling" not in driver.log
     assert saved.counters.restarts == {"learner": 1}
     assert driver.log.count("replacing it") == 1
+
+
+def test_a_sweep_gives_each_run_a_node_for_its_learner_and_its_worker(cluster, run_dir):
+    arguments = ("--games=CartPole-v1", "--seeds=2", "--total_steps=1e7", "--workers.count=1")
+    where = (f"--address={cluster.nodes.address}", f"--run_dir={run_dir}", "--wandb.mode=disabled")
+    command = [sys.executable, "-m", "distributed_rl", "sweep", "debug", *arguments, *where]
+    with subprocess.Popen(command) as sweep:
+        try:
+            while len(cluster.actors("learner")) < 2 or len(cluster.actors("worker")) < 2:
+                assert sweep.poll() is None
+                time.sleep(0.2)
+            for kind in "learner", "worker":
+                found = [cluster.actors(kind, node) for node in cluster.nodes.list_all_nodes()]
+                assert list(map(len, found)) == [0, 1, 1]
+        finally:
+            sweep.terminate()
 
 
 def test_a_late_node_gets_a_worker_and_a_hung_worker_is_replaced(cluster, run_dir):

@@ -10,7 +10,7 @@ from distributed_rl.cli.main import main
 from distributed_rl.config.sweep import grid
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
-from distributed_rl.jobs.sweep import _conclude, share_out, sweep
+from distributed_rl.jobs.sweep import _conclude, deal_nodes, share_out, sweep
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.training.nodes import Node
@@ -84,7 +84,9 @@ def test_a_mistake_anywhere_in_the_grid_starts_nothing(settings, message, tmp_pa
         ([Node("", 16, 0, 40e9)], {}, (8, 2, 0)),  # compressed, each replay takes 3.4 GB
         ([Node("", 16, 0, 900e9)], {"workers.count": 4}, (4, 4, 0)),
         ([Node("", 16, 0, 900e9)], {"cluster.cpus": 5}, (3, 5, 0)),
-        ([Node("", 32, 2, 200e9, 80e9)] * 2, {}, (4, 16, 1)),
+        ([Node(name, 32, 2, 200e9, 80e9) for name in "ab"], {}, (4, 16, 1)),
+        ([Node(name, 4, 0, 900e9) for name in "abcd"], {}, (16, 1, 0)),
+        ([Node(name, 16, 0, 20e9) for name in "ab"], {}, (8, 4, 0)),
         ([Node("", 16, 1, 200e9, 80e9)], {"cluster.gpus": 0.25}, (4, 4, 0.25)),
     ],
 )
@@ -92,6 +94,22 @@ def test_as_many_run_at_once_as_fit(configure, live, settings, expected):
     slots, share = share_out([configure(settings)] * 20, live, None)
 
     assert (slots, share["cluster.cpus"], share["cluster.gpus"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("cores", "gpus", "slots", "expected"),
+    [
+        ([8, 8, 8], [0, 0, 0], 3, ["a", "b", "c"]),
+        ([16, 8, 0], [0, 0, 0], 3, ["a", "a", "b"]),
+        ([8, 8, 8, 8], [0, 0, 0, 0], 2, ["ac", "bd"]),
+        ([8, 8, 32], [1, 1, 0], 2, ["ac", "bc"]),
+    ],
+)
+def test_learners_are_spread_over_the_nodes(cores, gpus, slots, expected):
+    live = [Node(*each, 1e11) for each in zip("abcd", cores, gpus, strict=False)]
+    share = {"cluster.cpus": sum(cores) // slots, "cluster.gpus": max(gpus)}
+    dealt = deal_nodes(live, slots, share)
+    assert sorted("".join(node.id for node in own) for own in dealt) == expected
 
 
 def saved_run(config, **counters):
