@@ -120,10 +120,8 @@ class _Zeros(dict):
 
 
 @contextlib.contextmanager
-def local_cluster(*cpus: int, job_server: bool = False) -> Iterator[LocalCluster]:
-    """A head, and a further node for each number of CPUs."""
-    from ray.cluster_utils import Cluster
-
+def private_home() -> Iterator[Path]:
+    """A scratch home, and settings under which any Ray that is started stays on this machine."""
     with contextlib.ExitStack() as stack:
         home = Path(tempfile.mkdtemp(prefix="drl", dir="/tmp"))  # short, for Ray's socket paths
         stack.callback(shutil.rmtree, home, ignore_errors=True)
@@ -139,6 +137,15 @@ def local_cluster(*cpus: int, job_server: bool = False) -> Iterator[LocalCluster
         stack.enter_context(ray_private.on_loopback())
         stack.enter_context(ray_private.asking_for_token())
         ray_session.ensure_token()
+        yield home
+
+
+@contextlib.contextmanager
+def local_cluster(*cpus: int, job_server: bool = False) -> Iterator[LocalCluster]:
+    """A head, and a further node for each number of CPUs."""
+    from ray.cluster_utils import Cluster
+
+    with private_home() as home, contextlib.ExitStack() as stack:
         if not job_server:
             stack.enter_context(ray_private.without_api_server())
         cluster = LocalCluster(Cluster(), home)

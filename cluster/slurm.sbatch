@@ -45,7 +45,7 @@ for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
         bash -c 'exec ray start --block --address="$0" --num-cpus="$SLURM_CPUS_ON_NODE"' "$address" &
 done
 
-# Shards are placed at the start, so give the nodes two minutes. A later one still gets workers.
+# The number of shards follows the nodes at the start, so give them two minutes.
 timeout 120 python - "$address" "$SLURM_JOB_NUM_NODES" <<'PYTHON' || true
 import sys, time, ray
 ray.init(sys.argv[1], logging_level="ERROR")

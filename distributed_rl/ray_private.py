@@ -90,12 +90,12 @@ def asking_for_token() -> Iterator[None]:
         yield
         return
     os.environ["RAY_AUTH_MODE"] = "token"
-    ray._raylet.Config.initialize("")  # reads the environment again
+    ray._config.initialize("")  # reads the environment again
     try:
         yield
     finally:
         os.environ.pop("RAY_AUTH_MODE", None)
-        ray._raylet.Config.initialize("")
+        ray._config.initialize("")
 
 
 def mismatch(error: Exception) -> str | None:

@@ -102,6 +102,8 @@ class ClusterConfig(Section):
     """Cores that this run sizes itself to. Unset: all."""
     gpus: float | None = Field(None, ge=0)
     """GPUs, or part of one, that this run sizes itself to. Unset: all."""
+    autoscale_workers: Count | None = Field(None, le=MAX_WORKERS)
+    """While the learner waits for steps, ask the autoscaler for more workers, up to this many."""
     start_timeout_seconds: Positive = 60.0
     """How long to wait for resources that the cluster lacks."""
     call_timeout_seconds: Positive = 120.0
@@ -197,6 +199,10 @@ class Config(Section):
             raise ValueError("workers.device=cuda needs the learner on a GPU too")
         if replay.shards and replay.shards < learner.count:
             raise ValueError("replay.shards must be at least learner.count: each has its own")
+        if self.deterministic and self.cluster.autoscale_workers:
+            raise ValueError(
+                "a deterministic run keeps its workers: unset cluster.autoscale_workers"
+            )
         if workers.count and workers.envs and workers.count * workers.envs < len(self.games):
             raise ValueError(
                 f"workers.count × workers.envs = {workers.count * workers.envs} environments "

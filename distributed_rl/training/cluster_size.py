@@ -1,4 +1,7 @@
-"""Follows the cluster's size: notices new nodes, and sets a deadline if it stays too small."""
+"""Follows the cluster's size: notices new nodes, asks for more, and ends a run that finds none."""
+
+import logging
+import math
 
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError, RunError
@@ -6,7 +9,11 @@ from distributed_rl.training.fleet import Fleet
 from distributed_rl.training.layout import Layout
 from distributed_rl.training.supervisor import BUILD_SECONDS, Supervisor
 
+logger = logging.getLogger(__name__)
+
 PERIOD_SECONDS = 2
+PACE_SECONDS = 30  # over which the learner's waiting is measured
+MAX_STARVED_SHARE = 0.2  # of the learner's time; beyond it, more workers are worth having
 
 
 class ClusterSize:
@@ -23,9 +30,11 @@ class ClusterSize:
         if self._limits and any(self._limits.get(k, 0) < need for k, need in self._need.items()):
             raise InputError(self._shortage("can grow to", self._limits))
         self._nodes = supervisor.nodes
-        self._ever_complete = False
+        self._ever_complete = self._has_autoscaler = False
         self._most_placed = 0
         self._last_hope = self._next_check = 0.0
+        self._paced_at = self._paced_seconds = self._starved_seconds = 0.0
+        self._was_starved = False
 
     def check(self) -> bool:
         """Whether the nodes have changed. Raises if actors have waited too long for room."""
@@ -39,14 +48,41 @@ class ClusterSize:
         self._check_room()
         return has_changed
 
+    def more_workers(self, is_starved: bool | None) -> int | None:
+        """How many workers to have, if more. Those that wait for a core make an autoscaler add one.
+
+        `is_starved`: from now to the next call the learner waits, and all workers play. None while
+        that shows nothing, as in the warm-up or while any worker has yet to start.
+        """
+        seconds, self._paced_at = self._supervisor.now - self._paced_at, self._supervisor.now
+        self._paced_seconds += seconds
+        self._starved_seconds += seconds * self._was_starved
+        self._was_starved = bool(is_starved)
+        if is_starved is not None and self._paced_seconds < PACE_SECONDS:
+            return None
+        starved = 0 if is_starved is None else self._starved_seconds / self._paced_seconds
+        self._paced_seconds = self._starved_seconds = 0.0
+        if starved <= MAX_STARVED_SHARE:
+            return None
+        have = len(self._supervisor.of_kind("worker"))
+        enough = math.ceil(have / max(0.5, 1 - starved))  # at most twice as many in one go
+        if (wanted := min(enough, self._config.cluster.autoscale_workers or 0)) <= have:
+            return None
+        logger.info(
+            "The learner waits %.0f%% of its time: asking for %d workers.", 100 * starved, wanted
+        )
+        return wanted
+
     def _check_room(self) -> None:
         config, actors, now = self._config, self._supervisor.pools, self._supervisor.now
         placed = [actor.kind for actor in actors if actor.state != "waiting"]
         is_complete = len(placed) == len(actors)
         self._ever_complete |= is_complete
         only_workers_wait = all(a.kind == "worker" for a in actors if a.state == "waiting")
+        if not (is_complete or self._has_autoscaler):
+            self._has_autoscaler = bool(self._limits) or self._fleet.is_adding_nodes()
         # Fewer workers will do where we chose their number, or more nodes may come, or some left.
-        flexible = not config.workers.count or self._limits or self._ever_complete
+        flexible = not config.workers.count or self._has_autoscaler or self._ever_complete
         can_train = (
             only_workers_wait and "worker" in placed and flexible and not config.deterministic
         )

@@ -52,6 +52,7 @@ class Coordinator:
         self._shards = Shards(config, spec, layout, supervisor, replay)
         self._learners = Learners(config, spec, layout, supervisor)
         self._checkpointer = Checkpointer(config, supervisor, counters, start.snapshot)
+        self._spread_after = self._checkpointer.saved
         pools = (self._workers, self._shards, self._learners)
         self._dispatcher = Dispatcher(config, layout, self._limiter, *pools)
 
@@ -66,6 +67,7 @@ class Coordinator:
                 self._log()
                 if not self._save():
                     self._dispatcher.dispatch()
+                self._ask_for_workers()
                 self._poll()
         except (InputError, RunError) as error:
             if not isinstance(error, DivergedError):
@@ -92,11 +94,30 @@ class Coordinator:
         )
 
     def _follow_cluster(self) -> None:
-        config, layout = self._config, self._layout
-        if self._cluster.check() and not config.deterministic:
-            nodes = allowance(config, self._supervisor.nodes)
-            sizes = (layout.cuda, layout.shard_capacity, False, layout.cost)
-            self._workers.grow(plan_workers(config, self._spec, nodes, *sizes))
+        has_changed = self._cluster.check()
+        if self._config.deterministic:
+            return
+        if has_changed:
+            self._grow(self._config.workers.count)
+        if self._checkpointer.saved != self._spread_after:
+            self._spread_after = self._checkpointer.saved
+            for event in self._shards.spread():
+                self._route(event)
+
+    def _ask_for_workers(self) -> None:
+        limiter, workers = self._limiter, self._workers
+        is_steady = len(workers.versions) == len(workers.plans) and not limiter.warm_up_steps
+        is_starved = not (limiter.updates_due or workers.idle)
+        if count := self._cluster.more_workers(is_starved if is_steady else None):
+            self._grow(count)
+
+    def _grow(self, count: int | None) -> None:
+        """To `count` workers, or to as many as the nodes have room for."""
+        workers = self._config.workers.model_copy(update={"count": count})
+        config, layout = self._config.model_copy(update={"workers": workers}), self._layout
+        nodes = allowance(config, self._supervisor.nodes)
+        sizes = (layout.cuda, layout.shard_capacity, False, layout.cost)
+        self._workers.grow(plan_workers(config, self._spec, nodes, *sizes))
 
     # Routing events.
 

@@ -74,7 +74,10 @@ class Fleet(Protocol):
         """The live ones, best for a learner first."""
 
     def growth_limits(self) -> dict[str, int] | None:
-        """The most of each resource that the cluster may grow to, or None if nothing grows it."""
+        """The most of each resource that the cluster may grow to, or None if it has not said."""
+
+    def is_adding_nodes(self) -> bool:
+        """Whether an autoscaler is trying to."""
 
     def is_starting_actors(self) -> bool:
         """Whether any actor has found room, and is still importing its code."""

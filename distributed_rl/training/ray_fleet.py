@@ -35,6 +35,7 @@ _remote: Any = functools.cache(ray.remote)  # or Ray would get each class again 
 class RayFleet:
     now = staticmethod(time.monotonic)
     growth_limits = staticmethod(ray_private.autoscaler_limits)
+    is_adding_nodes = staticmethod(ray_private.autoscaler_is_launching)
     is_starting_actors = staticmethod(ray_private.actors_are_starting)
 
     def __init__(self, storage: Storage, without_gpus: Collection[str] = ()) -> None:
@@ -54,7 +55,9 @@ class RayFleet:
         host = _remote(actors.BY_KIND[actor.kind]).options(
             num_cpus=actor.cpus,
             num_gpus=actor.gpus,
-            memory=1,  # Ray puts an actor that asks for nothing on a random node
+            # Ray puts an actor that asks for nothing on a random node. Others ask for no memory: an
+            # autoscaler would add no node whose type does not declare any.
+            memory=None if actor.cpus or actor.gpus else 1,
             scheduling_strategy=ray_private.near(actor.node) if actor.node else "SPREAD",
             label_selector={"ray.io/node-id": f"!in({avoided})"} if avoided else None,
             runtime_env={"env_vars": ENVIRONMENT | visible},

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import logging
 import math
 import operator
 
@@ -26,6 +27,8 @@ from distributed_rl.training.fleet import Actor, Reply
 from distributed_rl.training.layout import Layout
 from distributed_rl.training.rate_limiter import Ticket
 from distributed_rl.training.supervisor import LOST, Supervisor
+
+logger = logging.getLogger(__name__)
 
 READ_BYTES = 2**26  # of unpacked frames, in one turn of reading for all the shards
 MAX_READS = 2  # under way at once: one is read while the other is stored
@@ -61,6 +64,8 @@ class Shards:
         self.calls: collections.Counter[str] = collections.Counter()
         """Those that await a reply, by method."""
         self._to_restore: dict[Actor, list[int]] = {}
+        self._successors: dict[Actor, Actor] = {}
+        """Each shard actor that starts on an emptier node, and the one that it is to relieve."""
 
     def start(self) -> None:
         for index in range(self._layout.shard_actors):
@@ -94,6 +99,31 @@ class Shards:
             self.hosts.pop(host.index, None)
             self.status.pop(host.index, None)
             self._to_restore.pop(host, None)
+
+    def spread(self) -> list[Event]:
+        """Evens the shard actors out over the nodes. To be called just after a checkpoint, so that
+        the run folder has all of their segments and priorities.
+
+        A successor starts at one call and takes over at a later one, so that learning waits only
+        while it is filled.
+        """
+        if not (self.ready and self._layout.shard_actors and self._config.checkpoint.save_replay):
+            return []
+        counts = collections.Counter(host.node for host in self.hosts.values())
+        moved = []
+        for new in [new for new in self._successors if new.state == "ready"]:
+            old = self._successors.pop(new)
+            if old.state == "dead" or counts[old.node] <= counts[new.node] + 1:
+                self._supervisor.kill(new)
+                continue
+            logger.info("Moving %s to a node with fewer shards.", old)
+            counts.update({old.node: -1, new.node: 1})
+            self._supervisor.kill(old)
+            self.leave([old])
+            moved.append(new)
+        if not (moved or self._successors):
+            self._start_successors(counts)
+        return self.join(moved)
 
     def offer(self, rollout: Rollout) -> None:
         self.waiting.append(rollout)
@@ -142,13 +172,15 @@ class Shards:
             self._call(reply.call.note, "restore", *reply.result)
         if method in ("read_replay", "restore"):
             return self._restore()
-        if method == LOST:
+        if method == LOST and host in self._successors:
+            del self._successors[host]
+        elif method == LOST:
             self.leave([host])
             self._spawn(host.index)
         elif method == "locate" and not reply.fault:
             arguments = (self._config, self._spec, self._layout.shard_capacity, host.seed)
             self._supervisor.call(self, host, "build", *arguments)
-        elif method == "build" and not reply.fault:
+        elif method == "build" and not reply.fault and host not in self._successors:
             return self.join([host])
         return []
 
@@ -209,3 +241,18 @@ class Shards:
         taken = [shard.node for shard in self._supervisor.of_kind("shard")]
         emptiest = min((node.id for node in self._supervisor.nodes), key=taken.count)
         self._supervisor.spawn(self, "shard", index, node=emptiest)
+
+    def _start_successors(self, counts: collections.Counter[str | None]) -> None:
+        shard_bytes = self._layout.replay_bytes / self._layout.shard_actors
+        staying = list(self.hosts.values())
+        while staying:
+            old = max(staying, key=lambda host: counts[host.node])
+            roomy = (
+                n.id for n in self._supervisor.nodes if n.memory >= (counts[n.id] + 1) * shard_bytes
+            )
+            node = min(roomy, key=counts.__getitem__, default=old.node)
+            if counts[old.node] <= counts[node] + 1:
+                return
+            staying.remove(old)
+            counts.update({old.node: -1, node: 1})
+            self._successors[self._supervisor.spawn(self, "shard", old.index, node=node)] = old

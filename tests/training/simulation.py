@@ -94,6 +94,7 @@ class Simulation:
         self.counted_steps, self.rows, self.oldest, self.held = 0, [], 0, []
         self.progress, self.progressed_at, self.paused = None, 0.0, 0.0
         self.saved_at, self.most_updates, self.replay_was_lost = 0.0, 0, False
+        self.launch_seconds, self.is_launching = None, False  # of an autoscaler, if there is one
         self.unfinished_chance = 0.0  # that a worker answers before its segments are full
 
     def run(self):
@@ -120,6 +121,9 @@ class Simulation:
 
     def growth_limits(self):
         return None
+
+    def is_adding_nodes(self):
+        return self.is_launching
 
     def is_starting_actors(self):
         return False
@@ -192,6 +196,13 @@ class Simulation:
                 process.frozen = True
             elif not process.dead:
                 self.unplaced.append(process)
+        if self.unplaced and self.launch_seconds and not self.is_launching:
+            self.is_launching = True
+            self.after(self.launch_seconds, self.launched)
+
+    def launched(self):
+        self.is_launching = False
+        self.join_node()
 
     def boot(self, process):
         process.frozen = False
@@ -508,9 +519,12 @@ def simulate(seed):
     rng = random.Random(seed)
     config, cores = random_settings(rng)
     faults, gap = rng.sample(FAULTS, rng.randrange(len(FAULTS) + 1)), rng.choice([2, 6, 20])
+    if seed % 5 == 0 and not config.deterministic and (config.workers.count or 0) < 20:
+        config = load(Config, [config, {"cluster.autoscale_workers": 24}])
     disk, injected = Disk(), collections.Counter()
     for life in itertools.count():
         simulation = Simulation(config, cores, rng.random(), faults if life < 4 else (), gap, disk)
+        simulation.launch_seconds = 20 if config.cluster.autoscale_workers else None
         simulation.unfinished_chance = 0.3 * (seed % 4 == 3)
         try:
             reason = simulation.run()
