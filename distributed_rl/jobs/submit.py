@@ -1,12 +1,14 @@
 """Runs `drl train` on a cluster's head as a Ray job, and follows its log."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import shlex
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 MAX_UPLOAD_BYTES = 100 * 2**20  # the job server's own limit
 STOP_SECONDS = 600  # `ray job stop` would allow 3 for the last checkpoint, replay and the mirror
+PING_SECONDS = 10
+SILENT_SECONDS = 60
 
 
 def submit(
@@ -54,7 +58,7 @@ def submit(
     goes_on = f"Follow it with `ray job logs -f {where}`; end it with `ray job stop {where}`."
     logger.info("Submitted %s. %s", job, goes_on)
     try:
-        return _exit_status(asyncio.run(_follow(client, job, on_log)))
+        return _exit_status(asyncio.run(_follow(client, address, job, on_log)))
     except KeyboardInterrupt:
         logger.info("The job goes on. %s", goes_on)
         raise
@@ -148,13 +152,31 @@ def _start(client: JobSubmissionClient, entrypoint: str, uploads: Mapping[Path, 
 
 
 async def _follow(
-    client: JobSubmissionClient, job: str, on_log: Callable[[str], None]
+    client: JobSubmissionClient, address: str, job: str, on_log: Callable[[str], None]
 ) -> JobDetails:
-    async for text in client.tail_job_logs(job):
-        on_log(text)
+    async def tail() -> None:
+        async for text in client.tail_job_logs(job):
+            on_log(text)
+
+    tasks = [asyncio.create_task(tail()), asyncio.create_task(_ping(address))]
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in done:
+        task.result()
     if not (details := client.get_job_info(job)).status.is_terminal():
         raise ConnectionError("the job server closed its log")
     return details
+
+
+async def _ping(address: str) -> None:
+    """Raises once the server has gone silent. A head that vanishes leaves its log open for ever."""
+    answered = time.monotonic()
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PING_SECONDS)) as session:
+        while time.monotonic() - answered < SILENT_SECONDS:
+            await asyncio.sleep(PING_SECONDS)
+            with contextlib.suppress(OSError, aiohttp.ClientError):
+                async with session.get(f"{address.rstrip('/')}/api/version"):  # even a refusal
+                    answered = time.monotonic()
+    raise ConnectionError(f"the job server has not answered for {SILENT_SECONDS} s")
 
 
 def _exit_status(job: JobDetails) -> int:

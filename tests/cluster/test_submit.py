@@ -6,12 +6,15 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 import ray
 import yaml
 
 from benchmarks.local_cluster import REPOSITORY, local_cluster
 from distributed_rl.cli.main import main
+from distributed_rl.errors import RunError
+from distributed_rl.jobs import submit as jobs
 
 ENVIRONMENT = """
 from pathlib import Path
@@ -106,6 +109,23 @@ def test_a_cluster_of_another_release_is_named_in_one_line(cluster):
     cause = done.stderr.splitlines()[-1]
     assert "InputError: cannot join the Ray cluster" in cause
     assert f"it runs Ray {ray.__version__} on Python" in cause and "this is Ray 2.0.0" in cause
+
+
+def test_a_head_that_goes_silent_is_not_followed_for_ever(cluster, monkeypatch):
+    monkeypatch.setattr(jobs, "PING_SECONDS", 0.1)
+    monkeypatch.setattr(jobs, "SILENT_SECONDS", 0.5)
+    server = psutil.Process(cluster.nodes.head_node.all_processes["dashboard"][0].process.pid)
+
+    def start(client, entrypoint, uploads):
+        server.suspend()  # its sockets stay open, as those of a machine that is gone seem to
+        return "job"
+
+    monkeypatch.setattr(jobs, "_start", start)
+    try:
+        with pytest.raises(RunError, match="the job server has not answered"):
+            jobs.submit(["debug"], f"http://{cluster.nodes.webui_url}", print)
+    finally:
+        server.resume()
 
 
 @pytest.mark.skipif(not shutil.which("wget"), reason="needs wget, as the image has")
