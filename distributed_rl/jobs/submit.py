@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.metadata
 import logging
 import os
 import shlex
@@ -105,11 +106,18 @@ def _check(given: Mapping[str, Any]) -> dict[str, str]:
 def _own_modules() -> Iterator[tuple[Path, Path]]:
     """The source files imported from the current folder or PYTHONPATH, by their place in it."""
     roots = {Path(root).resolve() for root in ["", *os.getenv("PYTHONPATH", "").split(os.pathsep)]}
+    # What pip has installed there, such as Ray, would hide the cluster's own behind a part of it.
+    packages = importlib.metadata.distributions(path=list(map(str, roots)))
+    installed = {
+        Path(file) for each in packages if each.read_text("RECORD") for file in each.files or ()
+    }
     for name, module in list(sys.modules.items()):
         file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
         if file.suffix == ".py" and file.is_absolute() and not name.startswith("distributed_rl"):
             place = Path(*file.parts[-1 - name.count(".") - (file.stem == "__init__") :])
-            if name != "__main__" and any((r / place).resolve() == file.resolve() for r in roots):
+            if name == "__main__" or place in installed:
+                continue
+            if any((r / place).resolve() == file.resolve() for r in roots):
                 yield place, file
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 
 import psutil
 import pytest
@@ -92,6 +93,17 @@ def test_a_job_trains_on_the_head_and_a_new_head_resumes_it_from_the_mirror(
     token = (cluster.home / ".ray/auth_token").read_text().strip()
     for secret in token, os.environ["AWS_SECRET_ACCESS_KEY"], "# private":
         assert not any(secret.encode() in data for data in written)
+
+
+def test_a_package_installed_on_pythonpath_is_not_uploaded(tmp_path, monkeypatch):
+    (tmp_path / "theirs-1.dist-info").mkdir()
+    (tmp_path / "theirs-1.dist-info/RECORD").write_text("theirs.py,,\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    for name in "theirs", "ours":
+        (file := tmp_path / f"{name}.py").touch()
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(__file__=str(file)))
+    assert [place.name for place, _ in jobs._own_modules()] == ["ours.py"]
 
 
 def test_the_job_server_wants_its_token(cluster, project):
