@@ -19,6 +19,7 @@ from unittest import mock
 import psutil
 
 from distributed_rl import ray_private, ray_session
+from distributed_rl.ray_session import ray
 from distributed_rl.runs.folder import Row, RunFolder
 
 REPOSITORY = Path(__file__).parents[1]
@@ -137,6 +138,7 @@ def private_home() -> Iterator[Path]:
         stack.enter_context(ray_private.on_loopback())
         stack.enter_context(ray_private.asking_for_token())
         ray_session.ensure_token()
+        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # of an earlier home
         yield home
 
 
