@@ -4,6 +4,7 @@ network:
   memory: lstm
   value_rescaling: true
 learner:
+  optimizer: muon
   gamma: 0.997
   n_step: 5
 replay:
