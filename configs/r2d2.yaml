@@ -1,5 +1,5 @@
 # R2D2 (Kapturowski et al. 2019): an LSTM, trained on sequences with stored state and burn-in, for
-# tasks that hide part of their state. docs/memory.md has its results, and the paper's own sizes.
+# tasks that hide part of their state. docs/memory.md says where it differs from the paper.
 network:
   memory: lstm
   value_rescaling: true
