@@ -1,6 +1,6 @@
 import pytest
 
-from distributed_rl.config import loading
+from distributed_rl.config import fitting, loading
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
 
@@ -86,8 +86,10 @@ def test_a_sweep_s_spelling_is_understood(configure):
 
 
 @pytest.mark.parametrize("preset", sorted(file.stem for file in loading.PRESETS.glob("*.yaml")))
-def test_every_preset_takes_debug_and_survives_printing(configure, read, preset):
-    config = configure(preset, "debug", run_dir="runs/é: 12:00")
+def test_every_preset_takes_debug_and_survives_printing(read, preset):
+    config = fitting.fit(
+        loading.stack(Config, [preset, "debug", {"run_dir": "runs/é: 12:00"}]), True
+    )
     assert read(loading.to_yaml(config)) == config
 
 
