@@ -28,6 +28,11 @@ class Inference:
         self._captures = exploring and config.learner.cuda_graph
         self._on_gpu: dict[int, _OnGpu] = {}
 
+    @property
+    def why_eager(self) -> str | None:
+        """Why it is no CUDA graph, though it was to be."""
+        return next((each.why_eager for each in self._on_gpu.values()), None)
+
     def load(self, weights: Weights) -> None:
         self._network.load(weights)
 
@@ -77,7 +82,7 @@ class _OnGpu:
         def call() -> Tensor:
             return function(*(tensor.to(device, non_blocking=True) for tensor in pinned))
 
-        self._call = captured_if_right(call, state)[0] if state else call
+        self._call, self.why_eager = captured_if_right(call, state) if state else (call, None)
 
     def __call__(self, inputs: list[Tensor]) -> Tensor:
         for pinned, tensor in zip(self._pinned, inputs, strict=True):

@@ -67,7 +67,9 @@ class Standardize(nn.Flatten):
     A feature that has only ever been 0 or 1, such as part of a one-hot code, stays as it is.
     """
 
-    LIMIT = 10  # in standard deviations
+    LIMIT = 10  # of an output, in standard deviations
+    COUNTED_LIMIT = 100  # likewise, or one wild reading would flatten its feature for good
+    MAX_COUNTED = 1e15  # float32 must hold the sum of a batch's squares
 
     batches: Tensor
     moments: Tensor
@@ -92,9 +94,13 @@ class Standardize(nn.Flatten):
     def _count_in(self, inputs: Tensor) -> None:
         mean, variance, from_binary = self.moments
         weight = self.batches.add_(1).reciprocal()
-        gaps = inputs - mean
-        mean.addcmul_(gaps.mean(0), weight)
-        variance.lerp_(gaps.mul_(inputs - mean).mean(0), weight)  # Welford's update
+        reach = torch.where(variance > 0, self.COUNTED_LIMIT * variance.sqrt(), self.MAX_COUNTED)
+        counted = inputs.clamp(mean - reach, mean + reach)
+        gaps = counted - counted[0]  # so that a constant has no variance, not even by rounding
+        middle = gaps.mean(0)
+        move = middle + counted[0] - mean
+        variance.lerp_((gaps - middle).square_().mean(0) + (1 - weight) * move**2, weight)
+        mean.addcmul_(move, weight)
         from_binary.clamp_(min=(inputs * (inputs - 1)).abs_().amax(0))
         is_measurement = from_binary > 0
         torch.mul(mean, is_measurement, out=self.shift)

@@ -24,11 +24,21 @@ NOISE_TOLERANCE = 4  # times what two replays differ by, since a GPU sums in no 
 def captured_if_right(
     function: Function, state: Sequence[Tensor], on_all_ranks: Callable[[bool], bool] = bool
 ) -> tuple[Function, str | None]:
-    """The graph of `function`, or else `function` itself and why. `state` is left as it was.
+    """The graph of `function`, or else `function` itself and why.
 
+    `state` and the random generators are left as they were.
     Ranks that exchange gradients must choose alike: `on_all_ranks` says if all agree on a truth.
     """
+    device = state[0].device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        return _choose(function, state, on_all_ranks)
+
+
+def _choose(
+    function: Function, state: Sequence[Tensor], on_all_ranks: Callable[[bool], bool]
+) -> tuple[Function, str | None]:
     captured, problem = function, None
+    gc.collect()  # an older graph that was freed during the capture would break it
     try:
         captured = Captured(function, state)
     except RuntimeError as error:
@@ -50,7 +60,7 @@ def _agree(eager: Function, captured: Function, state: Sequence[Tensor]) -> bool
         with undone(state):
             return [tensor.detach().clone() for tensor in (function(), *state)]
 
-    with undone(state), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with undone(state):
         gc.collect()
         for seed in range(TRIALS):
             expected = outcome(eager, seed)

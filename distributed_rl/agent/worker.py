@@ -40,6 +40,8 @@ class WorkerReport(NamedTuple):
     inference_seconds: float
     errors: Sequence[str] = ()
     """One for each time that an environment failed, and was made anew."""
+    why_eager: str | None = None
+    """On a GPU: why inference is no CUDA graph, though it was to be."""
 
 
 class Unfinished(NamedTuple):
@@ -175,6 +177,7 @@ class Worker:
             self._version,
             self._inference_seconds,
             self._errors,
+            self._infer.why_eager,
         )
         self._episodes, self._errors, self._inference_seconds = [], [], 0.0
         return report, segments

@@ -1,5 +1,6 @@
 """A checkpoint as a function from observations to actions. It runs on a CPU, without Ray."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,7 +41,9 @@ class Greedy:
         self._no_past = None
         if saved.config.network.has_memory:
             self._no_past, device = Past.none(saved.config, saved.spec, 1), CPU
-        self._infer = self._settle if device == CPU else load(device)
+        self._infer = self._settle
+        with contextlib.suppress(RuntimeError):  # the CPU makes the same moves
+            self._infer = self._settle if device == CPU else load(device)
 
     def __call__(
         self, observation: np.ndarray, legal: np.ndarray, histories: Sequence[History] = ()
@@ -49,7 +52,11 @@ class Greedy:
         if self._no_past:  # one by one, since a state would carry a batch's rounding on
             rows = zip(observation[:, None], legal[:, None], histories, strict=True)
             return np.concatenate([self._remembering(*row) for row in rows])
-        q = self._infer(observation, legal)
+        try:
+            q = self._infer(observation, legal)
+        except RuntimeError:  # as a rule, a GPU that others have filled meanwhile
+            self._infer = self._settle
+            q = self._infer(observation, legal)
         if len(q) > 1 or self._infer is not self._settle:
             # The order of sums varies, so a near tie is settled as it would be alone on a CPU.
             best = q.max(1, keepdims=True)

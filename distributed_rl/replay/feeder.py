@@ -6,8 +6,8 @@ pinned memory, and a stream of its own copies them, while the GPU is at work.
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ BATCHES_AHEAD = 3
 
 class Feeder:
     def __init__(self, batch_size: int, device: torch.device, threads: int | None = None) -> None:
-        self._batch_size, self._device = batch_size, device
+        self._batch_size = batch_size
         is_gpu = device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if is_gpu else None
         threads = GPU_THREADS * is_gpu if threads is None else threads
@@ -44,15 +44,16 @@ class Feeder:
         return self._batches(pieces), sources.ravel()
 
     def _batches(self, pieces: Iterator[list[Rows]]) -> Iterator[Rows]:
-        under_way: collections.deque[tuple[Rows, list[Future]]] = collections.deque()
+        under_way: collections.deque[Callable[[], Rows]] = collections.deque()
         for each in pieces:
             under_way.append(self._start(each))
             if len(under_way) > (BATCHES_AHEAD if self._pool else 0):
-                yield self._finish(*under_way.popleft())
+                yield under_way.popleft()()
         while under_way:
-            yield self._finish(*under_way.popleft())
+            yield under_way.popleft()()
 
-    def _start(self, pieces: list[Rows]) -> tuple[Rows, list[Future]]:
+    def _start(self, pieces: list[Rows]) -> Callable[[], Rows]:
+        """Returns what waits for the batch."""
         fields, unpacking = [], []
         for arrays in zip(*pieces, strict=True):
             shape, dtype = (self._batch_size, *arrays[0].shape[1:]), _torch_dtype(arrays[0].dtype)
@@ -63,20 +64,30 @@ class Feeder:
                 unpacking.append(self._pool.submit(_unpack, arrays, fields[-1]))
             else:
                 _unpack(arrays, fields[-1])
-        return pieces[0]._make(fields), unpacking
+        copy = _later_copy(fields, self._stream) if self._stream is not None else lambda: fields
 
-    def _finish(self, batch: Rows, unpacking: list[Future]) -> Rows:
-        for each in unpacking:
-            each.result()
-        if self._stream is None:
-            return batch
-        with torch.cuda.stream(self._stream):
-            batch = batch._make(field.to(self._device, non_blocking=True) for field in batch)
-        learning = torch.cuda.current_stream()
-        learning.wait_stream(self._stream)
-        for field in batch:
-            field.record_stream(learning)  # or the next copy could take its memory too soon
-        return batch
+        def finish() -> Rows:
+            for each in unpacking:
+                each.result()
+            return pieces[0]._make(copy())
+
+        return finish
+
+
+def _later_copy(pinned: list[Tensor], stream: torch.cuda.Stream) -> Callable[[], list[Tensor]]:
+    """Takes the GPU's memory now, so that the copy need wait for no update that is queued later."""
+    on_gpu = [torch.empty(field.shape, dtype=field.dtype, device=stream.device) for field in pinned]
+    is_free = torch.cuda.current_stream().record_event()
+
+    def copy() -> list[Tensor]:
+        stream.wait_event(is_free)
+        with torch.cuda.stream(stream):
+            for target, source in zip(on_gpu, pinned, strict=True):
+                target.copy_(source, non_blocking=True)
+        torch.cuda.current_stream().wait_stream(stream)
+        return on_gpu
+
+    return copy
 
 
 def _unpack(pieces: Sequence[PackedRows], out: Tensor) -> None:

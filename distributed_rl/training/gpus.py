@@ -23,7 +23,9 @@ def examined(nodes: list[Node], config: Config) -> list[Node]:
     for node in nodes:
         card = cards.get(node.id, Card())
         gpus = 0 if card.problem else node.gpus
-        usable.append(Node(node.id, node.cpus, gpus, node.memory, card.memory, card.free_memory))
+        # Of several cards, Ray gives a small task the fullest, which a learner would not get.
+        free = card.free_memory if node.gpus <= 1 else card.memory
+        usable.append(Node(node.id, node.cpus, gpus, node.memory, card.memory, free))
     problems = [card.problem for card in cards.values() if card.problem]
     if problems and any(node.gpus for node in usable):
         logger.warning("Leaving out the GPUs of %d node(s): %s.", len(problems), problems[0])

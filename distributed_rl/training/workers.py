@@ -1,6 +1,7 @@
 """The pool of workers: keeps each one supplied with its ε and fresh weights."""
 
 import collections
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from distributed_rl.training.fleet import Actor, Reply
 from distributed_rl.training.layout import Layout, WorkerPlan, allowance
 from distributed_rl.training.rate_limiter import Ticket
 from distributed_rl.training.supervisor import LOST, Supervisor
+
+logger = logging.getLogger(__name__)
 
 
 class _Order(NamedTuple):
@@ -94,6 +97,10 @@ class Workers:
         self.idle.append(worker)
         if reply.fault:
             return [Cancelled(ticket), WeightsLost()]
+        if worker.index == 0 and self.versions[worker] < 0 and (why := reply.result.why_eager):
+            logger.warning(
+                "Workers choose actions eagerly, which takes more of their time: %s.", why
+            )
         self.versions[worker] = reply.result.weights_version
         self._supervisor.environments_failed(reply.result.errors)
         return [Played(Rollout(ticket, worker.index, reply.result, reply.payload))]

@@ -63,6 +63,7 @@ def test_a_captured_rank_learns_what_an_eager_one_does(preset, one_nccl_rank):
         while shard.add(segments).inserted_steps < 600_000:
             pass
         learner = Learner(load(Config, [config, settings]), spec, GPU, shard)
+        torch.manual_seed(0)
         first, _, last = learner.train(5), learner.train(100), learner.train(20)
         assert first.why_eager is None and last.loss < first.loss / 2
         losses.append(first.loss)

@@ -42,3 +42,21 @@ def test_learning_does_not_depend_on_the_units_of_an_observation():
         return report.q
 
     assert last_q(1000, 500) == pytest.approx(last_q(0.01, 0), rel=1e-2)
+
+
+def test_constants_and_large_offsets_give_no_nan():
+    torch.manual_seed(0)
+    centres, spreads = 10 ** (6 * torch.rand(300) - 1), torch.arange(300) % 2
+    layer = Standardize(300)
+    for _ in range(3):
+        outputs = layer(centres + spreads * torch.randn(256, 300))
+        assert (outputs[:, ::2] == 0).all() and (outputs[:, 1::2].std(0) - 1).abs().max() < 0.25
+
+
+@pytest.mark.parametrize("outlier", [1e4, 1e30])
+def test_one_wild_reading_does_not_flatten_its_feature(outlier):
+    torch.manual_seed(0)
+    layer, batches = Standardize(1), torch.randn(200, 256, 1)
+    batches[5, 0] = outlier
+    outputs = [layer(batch) for batch in batches]
+    assert 0.8 < outputs[-1].std() < 1.2
