@@ -6,6 +6,7 @@ learner:
   batch_size: 32
   lr: 6.25e-5
   lr_schedule: constant
+  optimizer: adam
   zero_head: false
   adam_epsilon: 1.5e-4
   n_step: 1

@@ -10,6 +10,7 @@ learner:
   batch_size: 256
   lr: 1e-4
   lr_schedule: constant
+  optimizer: adam
   zero_head: false
   gamma: 0.997
   n_step: 3

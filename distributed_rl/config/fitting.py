@@ -70,6 +70,7 @@ def _small_task(steps: int) -> dict[str, Any]:
     return {
         "network.hidden": 128,
         "network.standardize": True,
+        "learner.optimizer": "muon",
         "learner.zero_head": True,
         "learner.lr": float(f"{3e-3 / length:.2g}"),
         "learner.lr_schedule": "linear",
