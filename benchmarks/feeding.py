@@ -21,7 +21,7 @@ from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.replay.batch import to_numpy
-from distributed_rl.replay.feeder import GPU_THREADS, Feeder
+from distributed_rl.replay.feeder import Feeder
 from distributed_rl.replay.shard import Shard
 
 SHARDS = 4
@@ -37,7 +37,7 @@ def measure(game: str, seconds: float) -> dict[str, float]:
     parts = [to_numpy(shard.sample(samples // SHARDS, shuffled=True)) for _ in range(SHARDS)]
     sent = pickle.dumps(parts, 5, buffer_callback=buffers.append)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    feeder, done = Feeder(512, device, GPU_THREADS), []
+    feeder, done = Feeder(512, device, ahead=True), []
 
     def feed() -> int:
         done.extend(len(batch.key) for batch in feeder.deal(pickle.loads(sent, buffers=buffers))[0])

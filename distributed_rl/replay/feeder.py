@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from distributed_rl.replay.batch import Rows, take
-from distributed_rl.replay.packing import PackedRows
+from distributed_rl.replay.packing import PackedRows, unpack_rows
 
-GPU_THREADS = 4
+THREADS = 4
 BATCHES_AHEAD = 3
 
 
 class Feeder:
-    def __init__(self, batch_size: int, device: torch.device, threads: int | None = None) -> None:
+    def __init__(self, batch_size: int, device: torch.device, ahead: bool = False) -> None:
+        """With `ahead`, it uses threads on a CPU too."""
         self._batch_size = batch_size
         is_gpu = device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if is_gpu else None
-        threads = GPU_THREADS * is_gpu if threads is None else threads
-        self._pool = ThreadPoolExecutor(threads, "unpack") if threads else None
+        self._pool = ThreadPoolExecutor(THREADS, "unpack") if is_gpu or ahead else None
 
     def deal(self, parts: Sequence[Rows]) -> tuple[Iterator[Rows], np.ndarray]:
         """The batches, and for each of their rows in turn, the part that it is from.
@@ -41,29 +41,28 @@ class Feeder:
             [take(part, slice(a, b)) for part, a, b in zip(parts, starts, stops, strict=True)]
             for starts, stops in zip((ends - counts).tolist(), ends.tolist(), strict=True)
         )
-        return self._batches(pieces), sources.ravel()
+        return self._ahead(pieces) if self._pool else map(_joined, pieces), sources.ravel()
 
-    def _batches(self, pieces: Iterator[list[Rows]]) -> Iterator[Rows]:
+    def _ahead(self, pieces: Iterator[list[Rows]]) -> Iterator[Rows]:
         under_way: collections.deque[Callable[[], Rows]] = collections.deque()
         for each in pieces:
             under_way.append(self._start(each))
-            if len(under_way) > (BATCHES_AHEAD if self._pool else 0):
+            if len(under_way) > BATCHES_AHEAD:
                 yield under_way.popleft()()
         while under_way:
             yield under_way.popleft()()
 
     def _start(self, pieces: list[Rows]) -> Callable[[], Rows]:
         """Returns what waits for the batch."""
+        assert self._pool is not None
         fields, unpacking = [], []
         for arrays in zip(*pieces, strict=True):
             shape, dtype = (self._batch_size, *arrays[0].shape[1:]), _torch_dtype(arrays[0].dtype)
             fields.append(torch.empty(shape, dtype=dtype, pin_memory=self._stream is not None))
-            if not isinstance(arrays[0], PackedRows):
-                np.concatenate(arrays, out=fields[-1].numpy())
-            elif self._pool:
+            if isinstance(arrays[0], PackedRows):
                 unpacking.append(self._pool.submit(_unpack, arrays, fields[-1]))
             else:
-                _unpack(arrays, fields[-1])
+                np.concatenate(arrays, out=fields[-1].numpy())
         copy = _later_copy(fields, self._stream) if self._stream is not None else lambda: fields
 
         def finish() -> Rows:
@@ -72,6 +71,15 @@ class Feeder:
             return pieces[0]._make(copy())
 
         return finish
+
+
+def _joined(pieces: list[Rows]) -> Rows:
+    """For a CPU, whose cores are all at work already."""
+    fields = (
+        unpack_rows(arrays) if isinstance(arrays[0], PackedRows) else np.concatenate(arrays)
+        for arrays in zip(*pieces, strict=True)
+    )
+    return pieces[0]._make(map(torch.from_numpy, fields))
 
 
 def _later_copy(pinned: list[Tensor], stream: torch.cuda.Stream) -> Callable[[], list[Tensor]]:

@@ -5,6 +5,7 @@ Each is a block of LZ4's frame format, so any choice of them, joined, unpacks in
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import lz4.block
 import lz4.frame
@@ -78,13 +79,16 @@ class PackedRows:
 
     def unpack_into(self, out: np.ndarray) -> None:
         """It lets go of the GIL for nearly all of its time."""
-        in_row = math.prod(self.frames)
-        step = max(1, _CACHE_BYTES // (in_row * self.spec.frame_bytes))
+        step = max(1, _CACHE_BYTES // (math.prod(self.frames) * self.spec.frame_bytes))
         for first in range(0, len(self), step):
-            last = min(first + step, len(self))
-            blocks = self.data[self.edges[first] : self.edges[last]].data
-            frames = _unpacked([blocks], (last - first) * in_row, self.spec)
-            out[first:last] = frames.reshape(-1, *out.shape[1:])
+            out[first : first + step] = unpack_rows([self[first : first + step]])
+
+
+def unpack_rows(pieces: Sequence[PackedRows]) -> np.ndarray:
+    """All of them, joined."""
+    blocks = [piece.data[piece.edges[0] : piece.edges[-1]].data for piece in pieces]
+    count = sum(map(len, pieces)) * math.prod(pieces[0].frames)
+    return _unpacked(blocks, count, pieces[0].spec).reshape(-1, *pieces[0].shape[1:])
 
 
 def to_arrays(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -101,7 +105,7 @@ def from_arrays(data: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.array(blocks, object).reshape(sizes.shape)
 
 
-def _unpacked(blocks: list[bytes | memoryview], count: int, spec: Spec) -> np.ndarray:
+def _unpacked(blocks: Sequence[bytes | memoryview], count: int, spec: Spec) -> np.ndarray:
     """The `count` frames of the blocks, flat."""
     header = lz4.frame.compress_begin(
         lz4.frame.create_compression_context(),

@@ -28,12 +28,12 @@ def drawn(sizes, spec=SPEC):
 
 
 @on_each_device
-@pytest.mark.parametrize("threads", [0, 3])
+@pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("sizes", [[50], [1, 299, 100], [37, 13]])
-def test_each_row_arrives_once_and_whole(sizes, threads, device):
+def test_each_row_arrives_once_and_whole(sizes, ahead, device):
     torch.manual_seed(0)
     whole, parts = drawn(sizes)
-    batches, sources = Feeder(50, torch.device(device), threads).deal(parts)
+    batches, sources = Feeder(50, torch.device(device), ahead).deal(parts)
     keys = []
     for batch in batches:
         assert {(len(field), field.device.type) for field in batch} == {(50, device)}
