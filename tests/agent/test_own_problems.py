@@ -11,6 +11,7 @@ from distributed_rl.agent.worker import Unfinished, Worker
 from distributed_rl.envs.spec import describe
 from distributed_rl.evaluation.play import Episode, Rules, play
 from distributed_rl.evaluation.policy import Greedy, Policy
+from distributed_rl.replay.batch import take
 from distributed_rl.replay.shard import Shard
 from distributed_rl.runs.checkpoint import Checkpoint, Counters
 from tests.agent.examples import CPU, MUNCHAUSEN
@@ -127,7 +128,7 @@ def test_a_failed_step_leaves_no_trace_in_replay_or_in_the_scores(configure, mon
     steps = steps[: sum(report.steps for report in reports)]
     batch = shard.sample(20 * len(steps))
     drawn = {key: row for row, key in enumerate(batch.key.tolist())}
-    batch = batch.take(torch.tensor([drawn[key] for key in sorted(drawn)]))
+    batch = take(batch, torch.tensor([drawn[key] for key in sorted(drawn)]))
     assert batch.observation[..., 0].tolist() == [[max(n - 1, 0), n] for n, _ in steps]
     assert batch.next_observation[..., 0].tolist() == [[end - 1, end] for _, end in steps]
     assert batch.discount.tolist() == [0.5 ** (end - n) * (end < 3) for n, end in steps]

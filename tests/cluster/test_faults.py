@@ -69,6 +69,16 @@ def test_workers_wait_for_a_stalled_shard_or_learner_and_nothing_piles_up(cluste
         assert result["spilled_files"] == [0, 0]
 
 
+def nodes_holding(reference):
+    """Ray hears where an object is a moment after it hears that the object is ready."""
+    deadline = time.monotonic() + 2
+    while True:
+        nodes = ray.experimental.get_object_locations([reference])[reference]["node_ids"]
+        if nodes or time.monotonic() > deadline:
+            return set(nodes)
+        time.sleep(0.01)
+
+
 @pytest.fixture(scope="module")
 def watched_run(cluster, tmp_path_factory):
     """Notes where rollouts are as the driver hands them on."""
@@ -77,8 +87,7 @@ def watched_run(cluster, tmp_path_factory):
     def watched_offer(shards, rollout):
         if len(holders) < 20:
             ray.wait([rollout.segments], fetch_local=False)  # the report can be ready before it
-            found = ray.experimental.get_object_locations([rollout.segments])[rollout.segments]
-            holders.append(set(found["node_ids"]))
+            holders.append(nodes_holding(rollout.segments))
             assert ray.get_runtime_context().get_node_id() == cluster.nodes.head_node.node_id
         offer(shards, rollout)
 

@@ -23,9 +23,9 @@ SMALL = {
     "log_period_seconds": 0.05,
     "wandb.mode": "disabled",
     "eval.period_steps": None,
-    "network.hidden": 32,
+    "network": {"hidden": 32, "standardize": False},
     "workers": {"count": 2, "envs": 4},
-    "learner": {"batch_size": 64, "lr": 2.5e-4},
+    "learner": {"batch_size": 64, "optimizer": "adam", "lr": 2.5e-4},
     "exploration.anneal_steps": 40_000,
     "replay": {"capacity": 10_000, "min_steps": 2000, "samples_per_step": 2},
 }
