@@ -22,7 +22,7 @@ from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.training.layout import MAX_DEFAULT_SHARDS
 from distributed_rl.training.ray_fleet import RayFleet
-from distributed_rl.training.run import train
+from distributed_rl.training.train import train
 
 TARGET_FRAMES_PER_SECOND = 1e6
 APEX_ENVS = 32  # what a CPU worker gets unless told otherwise

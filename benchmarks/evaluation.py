@@ -14,13 +14,13 @@ import torch
 from distributed_rl import evaluate, games, ray_session
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.config.evaluation import BATCH_SIZE, EPSILON
-from distributed_rl.envs.atari import AtariBatch
+from distributed_rl.envs.atari import AtariVector
 from distributed_rl.envs.spec import open_game
-from distributed_rl.evaluation.checkpoints import locate
 from distributed_rl.evaluation.play import Episode, Rules, play
 from distributed_rl.evaluation.policy import Greedy
 from distributed_rl.ray_session import ray
 from distributed_rl.runs import checkpoint
+from distributed_rl.runs.lookup import find_checkpoint
 
 EMULATOR_STEPS = 8000  # on each core
 
@@ -30,7 +30,7 @@ def emulator_steps(names: list[str]) -> tuple[int, float]:
     rng, steps, seconds = np.random.default_rng(0), 0, 0.0
     envs = max(1, 16 // len(names))
     for game in names:
-        batch = AtariBatch(game, EnvConfig(), np.arange(envs), threads=1)
+        batch = AtariVector(game, EnvConfig(), np.arange(envs), threads=1)
         batch.recv()
         moves = rng.choice(
             np.flatnonzero(batch.legal), (EMULATOR_STEPS // len(names) // envs, envs)
@@ -78,7 +78,9 @@ def main() -> None:
     names = games.expand(arguments.games.split(","))
     settings = {"random": False, "wandb": {"mode": "disabled"}}
     with ray_session.connect(), tempfile.TemporaryDirectory() as scratch:
-        copy = shutil.copytree(locate(arguments.checkpoint), f"{scratch}/copy")  # with no records
+        copy = shutil.copytree(
+            find_checkpoint(arguments.checkpoint), f"{scratch}/copy"
+        )  # with no records
         cores = int(ray.cluster_resources()["CPU"])
         task = ray.remote(num_cpus=1)(emulator_steps)
         parts = ray.get([task.remote(names[core::cores] or names) for core in range(cores)])
@@ -92,7 +94,9 @@ def main() -> None:
     rate = steps / result["seconds"]
     print(f"{len(names)} games on {cores} cores: {steps:,} steps in {result['seconds']:.1f} s")
     print(f"evaluation {rate:,.0f} steps/s, emulator alone {alone:,.0f}: {rate / alone:.0%}")
-    for name, value in profile(checkpoint.read(locate(arguments.checkpoint)), names).items():
+    for name, value in profile(
+        checkpoint.read(find_checkpoint(arguments.checkpoint)), names
+    ).items():
         print(f"{name}: {value:.0f}")
 
 

@@ -21,9 +21,9 @@ from distributed_rl.cli.flags import add_settings, given_settings
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
-from distributed_rl.evaluation.checkpoints import locate
 from distributed_rl.replay.shard import Shard
 from distributed_rl.runs import checkpoint
+from distributed_rl.runs.lookup import find_checkpoint
 
 ENVS = 4
 STEPS = 6000
@@ -33,7 +33,9 @@ TURNS, TURN_SECONDS = 7, 0.15
 def compare(config: Config, noise: bool) -> list[float]:
     """Milliseconds an update, dense and over patches. They take turns, so drift hits both."""
     spec = describe(config.games, config.env)
-    weights = checkpoint.read(locate(config.init_from)).network if config.init_from else None
+    weights = (
+        checkpoint.read(find_checkpoint(config.init_from)).network if config.init_from else None
+    )
     shard = Shard(config, spec, STEPS, CPU)
     torch.set_num_threads(1)
     play = player(config, spec, 0.01 if weights else 1.0, weights=weights)

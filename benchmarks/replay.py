@@ -46,7 +46,7 @@ def time_shard(capacity: int, seconds: float) -> dict[str, Any]:
     spec = describe(config.games, config.env)
     play = player(config, spec, epsilon=1.0, packed=True)
     rollout = [play() for _ in range(3)][-1]
-    shard = ray.remote(actors.Shard).options(runtime_env={"env_vars": ENVIRONMENT}).remote()
+    shard = ray.remote(actors.ShardActor).options(runtime_env={"env_vars": ENVIRONMENT}).remote()
     shard.call.remote("build", config, spec, capacity, np.random.SeedSequence(0))
     stored = ray.put(rollout)
     ray.get([shard.call.remote("add", stored) for _ in range(capacity // rollout.steps + 1)])

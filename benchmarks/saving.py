@@ -19,7 +19,7 @@ from distributed_rl.config.training import Config
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.training.metrics import Metrics
 from distributed_rl.training.ray_fleet import RayFleet
-from distributed_rl.training.run import train
+from distributed_rl.training.train import train
 
 QUIET = {"max_minutes": 1, "wandb.mode": "disabled", "eval.period_steps": None}
 

@@ -10,14 +10,14 @@ _EXPORTS = {
     "Loss": "agent.objective",
     "Objective": "agent.objective",
     "RunError": "errors",
-    "baseline": "baselines.run",
-    "evaluate": "evaluation.run",
+    "baseline": "baselines.baseline",
+    "evaluate": "evaluation.evaluate",
     "load_policy": "evaluation.policy",
-    "report": "reporting.run",
+    "report": "reporting.report",
     "sweep": "jobs.sweep",
     "transfer": "jobs.transfer",
     "watch": "evaluation.watch",
-    "train": "training.run",
+    "train": "training.train",
 }
 __all__ = list(_EXPORTS)
 

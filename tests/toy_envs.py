@@ -44,14 +44,14 @@ class Direction(gymnasium.Env):
         super().reset(seed=seed)
         self.place = self.np_random.integers(12, 21, 2)
         self.direction = None
-        return self.picture(), {}
+        return self.image(), {}
 
     def step(self, action):
         if self.direction is not None:
-            return self.picture(), float(action == self.direction), True, False, {}
+            return self.image(), float(action == self.direction), True, False, {}
         self.direction = int(self.np_random.integers(4))
         self.place = self.place + self.JUMPS[self.direction]
-        return self.picture(), 0.0, False, False, {}
+        return self.image(), 0.0, False, False, {}
 
     def picture(self):
         picture = np.zeros((44, 44), np.uint8)

@@ -10,7 +10,7 @@ from distributed_rl.config.training import ExplorationConfig
 def epsilon_greedy(
     q: np.ndarray, legal: np.ndarray, epsilon: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """For each row of `q`, its best action, or with chance ε any legal one."""
+    """For each row of `q`, its best action, or with probability ε any legal one."""
     explore = rng.random(len(q)) < epsilon
     scores = np.where(explore[:, None], rng.random(q.shape), q)
     return np.where(legal, scores, -np.inf).argmax(1)

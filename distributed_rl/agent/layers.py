@@ -39,7 +39,7 @@ class SpectralConvolution(nn.Conv2d):
     """
 
     direction: Tensor
-    """The leading left singular vector. It travels with the weights, so every copy agrees."""
+    """The leading left singular vector. It is sent with the weights, so every copy agrees."""
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels, channels, kernel_size=3, padding=1)

@@ -1,7 +1,7 @@
 """The rules of temporal-difference learning, as pure functions of tensors, one rule to a function.
 
 `q` is [batch, actions], with −∞ for an illegal action. `outputs` is [batch, outputs, actions]: for
-each action one value, its quantiles, or the chances of C51's atoms.
+each action one value, its quantiles, or the probabilities of C51's atoms.
 """
 
 import torch
@@ -48,15 +48,15 @@ def bootstrap(reward: Tensor, discount: Tensor, later: Tensor) -> Tensor:
     return reward[:, None] + discount[:, None] * later
 
 
-def project(values: Tensor, chances: Tensor, atoms: Tensor) -> Tensor:
-    """C51 (Bellemare et al. 2017): shares each value's chance between its two nearest atoms."""
+def project(values: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
+    """C51 (Bellemare et al. 2017): splits each probability between its value's nearest atoms."""
     distance = (values.clamp(atoms[0], atoms[-1])[:, None] - atoms[:, None]).abs_()
     shares = (1 - distance / (atoms[1] - atoms[0])).clamp_(min=0)  # [batch, atoms, values]
-    return (shares @ chances[..., None]).squeeze(2)
+    return (shares @ probabilities[..., None]).squeeze(2)
 
 
 def bell(value: Tensor, atoms: Tensor) -> Tensor:
-    """HL-Gauss (Farebrother et al. 2024): a Gaussian's chances around each value, [batch, 1].
+    """HL-Gauss (Farebrother et al. 2024): a Gaussian's probabilities around each value, [batch, 1].
 
     It is the density at each atom, not the mass between edges. Away from the ends, both keep
     the mean.
@@ -75,7 +75,7 @@ def scalar_loss(value: Tensor, target: Tensor, huber: bool) -> tuple[Tensor, Ten
 
 
 def categorical_loss(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The KL divergence from the target's chances, as both."""
+    """The KL divergence from the target's probabilities, as both."""
     loss = functional.kl_div(logits.log_softmax(1), target, reduction="none").sum(1)
     return loss, loss.detach()
 

@@ -4,8 +4,8 @@ Two Atari screens are nearly the same, so a few directions hold most of a layer'
 scales each weight alone and leaves that so. Muon learns the faint directions, such as where a ball
 is, as fast as the strong ones.
 
-`torch.optim.Muon` takes no convolutions, reads its step size on the host, and computes in bfloat16
-even where that is emulated.
+`torch.optim.Muon` takes no convolutions, reads its learning rate on the host, and computes in
+bfloat16 even where that is emulated.
 """
 
 import torch

@@ -64,7 +64,7 @@ class Objective(nn.Module):
     def _td_target(
         self, batch: Batch, online: QNetwork, target: QNetwork, outputs: Tensor
     ) -> Tensor:
-        """[batch, outputs]: values on the network's scale, or the chance of each atom."""
+        """[batch, outputs]: values on the network's scale, or the probability of each atom."""
         settings, head = self.config.learner, self.config.network.head
         is_categorical = head == "c51"
         next_outputs = target.predict(batch.next_observation, batch.next_legal).outputs
@@ -94,7 +94,7 @@ class Objective(nn.Module):
     def _munchausen_reward(
         self, batch: Batch, online: QNetwork, target: QNetwork, outputs: Tensor, next_q: Tensor
     ) -> Tensor:
-        """With n-step returns, the first action alone earns the bonus."""
+        """With n-step returns, the first action alone gets the bonus."""
         settings, tau = self.config.learner, self.config.learner.munchausen_tau
         if settings.munchausen_policy == "online":
             q = online.q_values(outputs, batch.legal)

@@ -1,4 +1,4 @@
-"""Gradient clipping, the step size's schedule, Adam and Muon.
+"""Gradient clipping, the learning rate's schedule, Adam and Muon.
 
 Adam is one pass of torch's fused kernel. `torch.optim.Adam` wraps the same kernel, but makes its
 state on the first step, takes a second to import, and costs a small network a tenth of its update.

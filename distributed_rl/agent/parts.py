@@ -22,7 +22,7 @@ def split(observation: Tensor, spec: Spec) -> list[Tensor]:
 
 
 class GridCnn(nn.Module):
-    """3×3 convolutions for a board, a small picture, or a map of measurements.
+    """3×3 convolutions for a board, a small image, or a map of measurements.
 
     Its space seldom says how large the values are: MiniGrid's are below 11, and declared up to 255.
     So the first layer takes them as they are, and its output is normalised.

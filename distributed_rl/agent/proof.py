@@ -1,4 +1,4 @@
-"""A CUDA graph is used only once it has done what the eager function does, on this very card.
+"""A CUDA graph is used only once it has done what the eager function does, on this very GPU.
 
 A wrong graph raises nothing: it runs at full speed, and learns nothing.
 """

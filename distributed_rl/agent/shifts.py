@@ -1,4 +1,4 @@
-"""Random shifts of pictures (Kostrikov et al. 2020), so that a network cannot memorise replay."""
+"""Random shifts of images (Kostrikov et al. 2020), so that a network cannot memorise replay."""
 
 import torch
 from torch import Tensor
@@ -18,17 +18,17 @@ def shifted_images(observation: Tensor, spec: Spec, most: int) -> Tensor:
     return observation
 
 
-def shifted(pictures: Tensor, most: int) -> Tensor:
+def shifted(images: Tensor, most: int) -> Tensor:
     """Moves [..., height, width] by up to `most` pixels along each side, on half of the calls.
 
     The whole batch moves alike, so that its patches still repeat. What leaves at one edge comes
     back at the other. If every batch moved, exact places such as a paddle's would be learned late.
     """
-    height, width = pictures.shape[-2:]
-    down, right = torch.randint(-most, most + 1, (2,), device=pictures.device)
-    is_moved = torch.randint(2, (), device=pictures.device)
-    offset, pixels = is_moved * (down * width + right), pictures.flatten(-2)
-    if pictures.is_cpu:  # ten times as fast as a gather, but a GPU would wait for the number
-        return pixels.roll(int(offset), -1).view(pictures.shape)
-    sources = (torch.arange(height * width, device=pictures.device) - offset) % (height * width)
-    return pixels.index_select(-1, sources).view(pictures.shape)
+    height, width = images.shape[-2:]
+    down, right = torch.randint(-most, most + 1, (2,), device=images.device)
+    is_moved = torch.randint(2, (), device=images.device)
+    offset, pixels = is_moved * (down * width + right), images.flatten(-2)
+    if images.is_cpu:  # ten times as fast as a gather, but a GPU would wait for the number
+        return pixels.roll(int(offset), -1).view(images.shape)
+    sources = (torch.arange(height * width, device=images.device) - offset) % (height * width)
+    return pixels.index_select(-1, sources).view(images.shape)

@@ -34,7 +34,7 @@ class FoldedConvolution(nn.Conv2d):
     """
 
     order: Tensor
-    """Where each group of four pixels of the folded picture is in the plain one."""
+    """Where each group of four pixels of the folded image is in the plain one."""
 
     def __init__(self, spec: Spec, filters: int, motion_gain: float = 1) -> None:
         colours, height, width = spec.frame_shape

@@ -14,14 +14,14 @@ from distributed_rl.agent.inference import Inference
 from distributed_rl.agent.memory import Past
 from distributed_rl.agent.network import Weights, compute_dtype
 from distributed_rl.config.training import Config
-from distributed_rl.envs.batch import Tick
-from distributed_rl.envs.spec import Spec, open_batch
+from distributed_rl.envs.spec import Spec, open_vector_env
+from distributed_rl.envs.vector import Tick
 from distributed_rl.replay.packing import pack
 from distributed_rl.replay.segments import ACTION_MASK, Segments, SegmentWriter
 from distributed_rl.replay.sequences import STATE, SequenceWriter
 
 
-class Episode(NamedTuple):
+class TrainingEpisode(NamedTuple):
     game: str
     score: float
     """Raw, over all lives."""
@@ -34,7 +34,7 @@ class Episode(NamedTuple):
 class WorkerReport(NamedTuple):
     steps: int
     segments: int
-    episodes: list[Episode]
+    episodes: list[TrainingEpisode]
     mean_epsilon: float
     weights_version: int
     inference_seconds: float
@@ -51,7 +51,7 @@ class Unfinished(NamedTuple):
     """Played towards them, resets included."""
 
 
-class _Group:
+class _EnvGroup:
     """Environments that share one call of the network."""
 
     def __init__(
@@ -68,7 +68,7 @@ class _Group:
         self._batches = []
         for game, same in itertools.groupby(range(len(games)), games.__getitem__):
             rows = list(same)
-            batch = open_batch(game, config.env, spec, seeds[rows], threads, overlap)
+            batch = open_vector_env(game, config.env, spec, seeds[rows], threads, overlap)
             self._batches.append((rows, batch))
         self.legal = np.array([batch.legal for rows, batch in self._batches for _ in rows])
         self.writer: SegmentWriter
@@ -87,7 +87,7 @@ class _Group:
         self._steps = np.full(len(games), -1)  # an episode's first frame is no step
 
     def observe(
-        self, epsilon: np.ndarray, episodes: list[Episode], errors: list[str]
+        self, epsilon: np.ndarray, episodes: list[TrainingEpisode], errors: list[str]
     ) -> np.ndarray:
         """Waits for the environments and returns their observations. Adds to the two lists."""
         tick = Tick.join([batch.recv() for _, batch in self._batches])
@@ -102,7 +102,9 @@ class _Group:
         for env in last.nonzero()[0]:
             score, steps = float(self._score[env]), int(self._steps[env])
             info = None if tick.info is None else tick.info[env]
-            episodes.append(Episode(self._games[env], score, steps, float(epsilon[env]), info))
+            episodes.append(
+                TrainingEpisode(self._games[env], score, steps, float(epsilon[env]), info)
+            )
             self._score[env], self._steps[env] = 0, -1
         reward = np.sign(tick.reward) if self._clip else tick.reward
         terminal = tick.terminated | (tick.life_lost & self._protocol.terminal_on_life_loss)
@@ -140,7 +142,7 @@ class Worker:
         packed: bool = False,
         overlap: bool = False,
     ) -> None:
-        """One environment for each entry of `games`. With `packed`, pictures leave compressed.
+        """One environment for each entry of `games`. With `packed`, images leave compressed.
         With `overlap`, Gymnasium environments step side by side."""
         self._spec, self._packed = spec, packed
         self._first_priority = config.replay.first_priority
@@ -149,7 +151,7 @@ class Worker:
         self._infer = Inference(config, spec, device, dtype, exploring=True)
         self._version = -1
         self._left_over: Segments | None = None
-        self._episodes: list[Episode] = []
+        self._episodes: list[TrainingEpisode] = []
         self._errors: list[str] = []
         self._inference_seconds = 0.0
         seeds = self._rng.choice(2**31 - 1, len(games), replace=False)
@@ -158,7 +160,10 @@ class Worker:
         in_two = spec.atari and len(games) > 1 and (threads > 1 or device.type == "cuda")
         pool = threads if in_two else 0
         self._groups = [
-            (rows, _Group(config, spec, [games[row] for row in rows], seeds[rows], pool, overlap))
+            (
+                rows,
+                _EnvGroup(config, spec, [games[row] for row in rows], seeds[rows], pool, overlap),
+            )
             for rows in np.array_split(np.arange(len(games)), 2 if in_two else 1)
         ]
 

@@ -12,7 +12,7 @@ from distributed_rl import games
 from distributed_rl.baselines.algorithms import ALGORITHMS, Algorithm
 from distributed_rl.config import loading
 from distributed_rl.config.fields import CommaList, Count, Fraction, Positive, Section, Whole
-from distributed_rl.config.tracking import WandbConfig
+from distributed_rl.config.trackers import WandbConfig
 from distributed_rl.errors import unknown
 
 LESSONS = loading.PRESETS / "baselines"

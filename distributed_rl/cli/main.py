@@ -12,7 +12,7 @@ from typing import NoReturn
 from distributed_rl.cli import streams
 from distributed_rl.errors import NO_ROOM, InputError, RunError, Stopped, unknown
 
-# Each is a module of this package with `configure(parser)` and `run(arguments)`.
+# Each has a module NAME_command in this package, with `configure(parser)` and `run(arguments)`.
 COMMANDS = {
     "train": "Train a DQN agent, or resume a run.",
     "eval": "Score checkpoints on seen or held-out games.",
@@ -70,7 +70,7 @@ def _run(name: str, argv: list[str]) -> int:
     sys.path.append(str(Path.cwd()))  # finds a user's module:Id, as `python -m` would
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
-    command = importlib.import_module(f"{__package__}.{name}")
+    command = importlib.import_module(f"{__package__}.{name}_command")
     parser = _Parser(prog=f"drl {name}", description=COMMANDS[name], allow_abbrev=False)
     command.configure(parser)
     importlib.import_module(f"{__package__}.flags").add_kwargs(parser, argv)

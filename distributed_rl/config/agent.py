@@ -17,7 +17,7 @@ from distributed_rl.config.fields import (
 
 class NetworkConfig(Section):
     trunk: str = "cnn"
-    """cnn or impala for pictures (vectors get an MLP), or your own network as module:Class."""
+    """cnn or impala for images (vectors get an MLP), or your own network as module:Class."""
     hidden: Count | None = Field(None, le=16_384)
     """Units in a hidden layer. Unset: 512 after the CNN, 256 in the MLP's two layers."""
     motion_gain: Positive = Field(1.0, le=100)
@@ -35,7 +35,7 @@ class NetworkConfig(Section):
     layer_norm: bool = True
     """Normalise the last hidden layer."""
     head: Literal["scalar", "hl_gauss", "c51", "quantile", "iqn"] = "scalar"
-    """Learn a return's mean, as a number or over atoms; the atoms' chances; or quantiles."""
+    """Learn a return's mean, as a number or over atoms; the atoms' probabilities; or quantiles."""
     noisy: bool = False
     """Explore through learned noise in the layers after the trunk."""
     noisy_sigma: Positive = Field(0.5, le=100)
@@ -51,11 +51,11 @@ class NetworkConfig(Section):
     impala_layer_norm: bool = False
     """Normalise each of the IMPALA trunk's three stages before its residual blocks."""
     c51_atoms: Annotated[Count, Field(ge=2, le=512)] = 51
-    """Evenly spaced returns that c51 and hl_gauss give chances to."""
+    """Evenly spaced returns that c51 and hl_gauss give probabilities to."""
     c51_min: float | None = Field(None, ge=-1e9)
-    """C51's lowest atom. Unset: -10 for pictures, -100 for vectors."""
+    """C51's lowest atom. Unset: -10 for images, -100 for vectors."""
     c51_max: float | None = Field(None, le=1e9)
-    """C51's highest atom. Unset: 10 for pictures, 100 for vectors."""
+    """C51's highest atom. Unset: 10 for images, 100 for vectors."""
     quantiles: Count | None = Field(None, le=512)
     """Quantiles learned for each action. Unset: 200 fixed ones, or 8 drawn by IQN."""
     iqn_cosines: Annotated[Count, Field(ge=2, le=1024)] = 64
@@ -115,21 +115,21 @@ class LearnerConfig(Section):
     optimizer: Literal["adam", "muon"] = "adam"
     """muon: orthogonalise the steps of the trunk's and the hidden layer's weights."""
     lr: Positive = 2.5e-4
-    """The step size, at the start of its schedule."""
+    """The learning rate, at the start of its schedule."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the step size falls."""
+    """How the learning rate falls."""
     lr_schedule_steps: Count = 50_000_000
     """Steps over which it falls. Unset: total_steps, as it was when the run began."""
     final_lr_fraction: Fraction = 0.02
     """The part of lr that is left at the end of the schedule, and from then on."""
     weight_decay: Fraction = 0.0
-    """Each update shrinks every parameter by this, times the step size, as in AdamW."""
+    """Each update shrinks every parameter by this, times the learning rate, as in AdamW."""
     adam_epsilon: Positive | None = None
     """Adam's ε. Unset: 0.005 / batch_size."""
     zero_head: bool = False
     """Start the last layer at zero, so that the target's max has no noise to pick from."""
     shift_pixels: Whole = Field(0, le=16)
-    """Move half of the batches of pictures at random, by up to this many pixels each way."""
+    """Move half of the batches of images at random, by up to this many pixels each way."""
     gamma: Fraction = 0.99
     """Discount for each step."""
     n_step: Count = Field(3, le=100)

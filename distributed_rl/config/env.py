@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from distributed_rl.config.fields import Count, Fraction, Section, Whole, check_import_name
 
-MIN_IMAGE_SIDE = 36  # the smallest picture that the CNN's three layers fit
+MIN_IMAGE_SIDE = 36  # the smallest image that the CNN's three layers fit
 USUAL_STACK = 4
 
 
@@ -69,7 +69,7 @@ class EnvConfig(Section):
     frame_skip: Count = Field(4, le=1000)
     """Atari frames in one step."""
     sticky_actions: Fraction = Field(0.25, lt=1)
-    """Chance that an Atari frame repeats the previous action."""
+    """Probability that an Atari frame repeats the previous action."""
     max_frames: Count = Field(108_000, le=10**9)
     """Frames after which an episode is cut off, unless the environment has a limit of its own."""
     noop_max: Whole = Field(0, le=1000)
@@ -77,7 +77,7 @@ class EnvConfig(Section):
     terminal_on_life_loss: bool = False
     """Learn as if a lost life ended the game. Scores still cover all lives."""
     full_action_space: bool = False
-    """Allow all 18 joystick moves, not just the game's own."""
+    """Allow all 18 joystick actions, not just the game's own."""
     clip_rewards: bool | None = None
     """Learn from the sign of the change in score. Unset: for Atari games only."""
     kwargs: Kwargs = Field({})

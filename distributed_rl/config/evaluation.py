@@ -19,13 +19,13 @@ class ProtocolChanges(Section):
     """What may differ from training. Unset: as the checkpoint was trained."""
 
     sticky_actions: Fraction | None = Field(None, lt=1)
-    """Chance that an Atari frame repeats the previous action. Unset: as in training."""
+    """Probability that an Atari frame repeats the previous action. Unset: as in training."""
     noop_max: Whole | None = Field(None, le=1000)
     """Most no-op frames at the start of an Atari episode. Unset: as in training."""
     max_frames: Count | None = Field(None, le=10**9)
     """Frames after which an episode is cut off. Unset: as in training."""
     full_action_space: bool | None = None
-    """Allow all 18 joystick moves. Unset: as in training."""
+    """Allow all 18 joystick actions. Unset: as in training."""
     kwargs: Kwargs = Field({})
     """Changes to the arguments of gymnasium.make, as --env.kwargs.NAME=value: a held-out game."""
     wrappers: Wrappers | None = None
@@ -49,7 +49,7 @@ class WandbChanges(Section):
 
 class PlayConfig(Section):
     epsilon: Fraction = EPSILON
-    """Chance of a random move."""
+    """Probability of a random action."""
     seed: Whole = 0
     """Decides each episode's seed."""
     env: ProtocolChanges = ProtocolChanges()
@@ -68,7 +68,7 @@ class EvalConfig(PlayConfig):
     batch_size: Count = Field(BATCH_SIZE, le=1024)
     """Most episodes that one task plays at once. It changes no result."""
     device: Literal["auto", "cpu"] = "auto"
-    """auto: networks for pictures run on a GPU if there is one. It changes no result."""
+    """auto: networks for images run on a GPU if there is one. It changes no result."""
     address: str | None = None
     """A Ray cluster to join, as host:port or auto. Unset: RAY_ADDRESS, or a private local Ray."""
 
@@ -103,7 +103,7 @@ class PeriodicEvalConfig(Section):
     episodes: Count = Field(10, le=1000)
     """Episodes of each game."""
     epsilon: Fraction = EPSILON
-    """Chance of a random move."""
+    """Probability of a random action."""
     held_out: bool = True
     """Also score the held-out games. They never choose the best checkpoint."""
     tasks: Count = Field(1, le=256)

@@ -19,7 +19,7 @@ from distributed_rl.config.fields import (
     Section,
     Whole,
 )
-from distributed_rl.config.tracking import WandbConfig
+from distributed_rl.config.trackers import WandbConfig
 from distributed_rl.games import is_held_out
 
 MAX_WORKERS = 4096
@@ -48,7 +48,7 @@ class WorkersConfig(Section):
     threads: Incidental[Count | None] = Field(None, le=256)
     """Cores for each worker. Unset: 4 beside a GPU, else 1."""
     device: Incidental[Literal["auto", "cpu", "cuda"]] = "auto"
-    """Where actions are chosen. auto: for pictures, on a GPU if the learner has one."""
+    """Where actions are chosen. auto: for images, on a GPU if the learner has one."""
     overlap: Incidental[bool | None] = None
     """Step each Gymnasium environment on a thread of its own. Unset: if it mostly waits."""
     weights_period_updates: Count = 16
@@ -158,6 +158,10 @@ class Config(Section):
             return steps
         periods = math.ceil(max(0, steps - replay.sequence_steps) / replay.sequence_period)
         return replay.sequence_steps + periods * replay.sequence_period  # to a sequence's end
+
+    @property
+    def steps_per_update(self) -> float:
+        return self.learner.batch_size / self.replay.samples_per_step
 
     @property
     def burn_in_steps(self) -> int:

@@ -5,15 +5,15 @@ from ale_py import ALEInterface, LoggerMode
 from ale_py.vector_env import AtariVectorEnv
 
 from distributed_rl.config.env import EnvConfig
-from distributed_rl.envs.batch import Tick, first_tick
+from distributed_rl.envs.vector import Tick, first_tick
 
-JOYSTICK_MOVES = 18
+JOYSTICK_ACTIONS = 18
 
 ALEInterface.setLoggerMode(LoggerMode.Error)
 
 
-class AtariBatch:
-    """An `EnvBatch` whose actions are joystick moves, numbered alike in every game."""
+class AtariVector:
+    """A `VectorEnv` whose actions are joystick actions, numbered alike in every game."""
 
     def __init__(self, game: str, protocol: EnvConfig, seeds: np.ndarray, threads: int) -> None:
         self._emulators = AtariVectorEnv(
@@ -36,18 +36,18 @@ class AtariBatch:
             episodic_life=False,
             use_fire_reset=False,
         )
-        moves = [move.value for move in self._emulators.ale.get_action_set()]
-        self.legal = np.isin(np.arange(JOYSTICK_MOVES), moves)
-        # An index out of range would hang the emulator, so other moves map to the first, no-op.
-        self._index_of_move = np.zeros(JOYSTICK_MOVES, np.int64)
-        self._index_of_move[moves] = np.arange(len(moves))
+        actions = [ale_action.value for ale_action in self._emulators.ale.get_action_set()]
+        self.legal = np.isin(np.arange(JOYSTICK_ACTIONS), actions)
+        # An index out of range would hang the emulator, so other actions map to the first, no-op.
+        self._index_of_action = np.zeros(JOYSTICK_ACTIONS, np.int64)
+        self._index_of_action[actions] = np.arange(len(actions))
 
         screens, info = self._emulators.reset(seed=np.asarray(seeds, np.int64))
         self._first: Tick | None = first_tick(_channels_first(screens))
         self._lives = info["lives"]
 
     def send(self, actions: np.ndarray) -> None:
-        self._emulators.send(self._index_of_move[actions])
+        self._emulators.send(self._index_of_action[actions])
 
     def recv(self) -> Tick:
         if self._first is not None:

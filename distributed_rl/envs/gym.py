@@ -12,8 +12,8 @@ import numpy as np
 from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs.actions import Actions
-from distributed_rl.envs.batch import Step
 from distributed_rl.envs.observations import MASK_KEY, Encoder
+from distributed_rl.envs.vector import Step
 from distributed_rl.errors import BadDataError, InputError, blamed_on
 
 MAX_INFO_KEYS = 100
@@ -111,7 +111,7 @@ class GymGame:
             self.info = dict(sorted(_numbers(info, ""))[:MAX_INFO_KEYS]) if info else {}
         return frame, reward, terminated, truncated
 
-    def picture(self) -> np.ndarray:
+    def image(self) -> np.ndarray:
         return np.asarray(self.env.render())
 
     def close(self) -> None:

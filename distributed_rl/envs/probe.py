@@ -11,7 +11,7 @@ import numpy as np
 
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs.gym import GymGame
-from distributed_rl.envs.gym_batch import Restarting
+from distributed_rl.envs.gym_vector import Restarting
 from distributed_rl.envs.spec import Spec, open_gym_game
 
 FEWEST_CALLS = 5

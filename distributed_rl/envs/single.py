@@ -7,9 +7,9 @@ from ale_py import ALEInterface, roms
 
 from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
-from distributed_rl.envs.atari import JOYSTICK_MOVES
-from distributed_rl.envs.batch import Step, Tick, first_tick
+from distributed_rl.envs.atari import JOYSTICK_ACTIONS
 from distributed_rl.envs.screen import Scaler
+from distributed_rl.envs.vector import Step, Tick, first_tick
 
 Screens = tuple[np.ndarray, np.ndarray]
 
@@ -32,24 +32,24 @@ class AtariGame:
             emulator.setDifficulty(options["difficulty"])
 
         full = protocol.full_action_space
-        moves = emulator.getLegalActionSet() if full else emulator.getMinimalActionSet()
-        self._moves = {move.value: move for move in moves}
-        self.names = {move.value: move.name for move in moves}
-        """The network's outputs that are moves here, in the order of Gymnasium's actions."""
-        self.legal = np.isin(np.arange(JOYSTICK_MOVES), list(self.names))
+        actions = emulator.getLegalActionSet() if full else emulator.getMinimalActionSet()
+        self._actions = {ale_action.value: ale_action for ale_action in actions}
+        self.names = {ale_action.value: ale_action.name for ale_action in actions}
+        """The network's outputs that are actions here, in the order of Gymnasium's actions."""
+        self.legal = np.isin(np.arange(JOYSTICK_ACTIONS), list(self.names))
         self.info: dict[str, float] = {}
         self._grab: Any = (
             emulator.getScreenGrayscale if protocol.grayscale else emulator.getScreenRGB
         )
         self._screens = (self._grab(), self._grab())
         self._scale = Scaler(self._screens[0].shape, protocol.screen_size)
-        self._pictures = (emulator.getScreenRGB(), emulator.getScreenRGB()) if filming else None
+        self._images = (emulator.getScreenRGB(), emulator.getScreenRGB()) if filming else None
 
     def reset(self) -> np.ndarray:
         emulator, most = self._emulator, self._protocol.noop_max
         emulator.reset_game()
         for _ in range(self._rng.integers(1, most + 1) if most else 0):
-            emulator.act(self._moves[0])
+            emulator.act(self._actions[0])
             if emulator.game_over():
                 emulator.reset_game()
         self._capture(0)
@@ -57,9 +57,9 @@ class AtariGame:
         return self._frame()
 
     def step(self, action: int) -> Step:
-        emulator, move, reward = self._emulator, self._moves[action], 0
+        emulator, ale_action, reward = self._emulator, self._actions[action], 0
         for frames_left in reversed(range(self._protocol.frame_skip)):
-            reward += emulator.act(move)
+            reward += emulator.act(ale_action)
             if frames_left < 2:
                 self._capture(frames_left)
         terminated = emulator.game_over(with_truncation=False)
@@ -68,18 +68,18 @@ class AtariGame:
     def lives(self) -> int:
         return self._emulator.lives()
 
-    def picture(self) -> np.ndarray:
+    def image(self) -> np.ndarray:
         """[height, width, 3], when filming. Many sprites show only in every other frame."""
-        assert self._pictures is not None
-        return np.maximum(*self._to_pool(self._pictures))
+        assert self._images is not None
+        return np.maximum(*self._to_pool(self._images))
 
     def close(self) -> None:
         del self._emulator, self._grab
 
     def _capture(self, place: int) -> None:
         self._grab(self._screens[place])
-        if self._pictures is not None:
-            self._emulator.getScreenRGB(self._pictures[place])
+        if self._images is not None:
+            self._emulator.getScreenRGB(self._images[place])
 
     def _to_pool(self, screens: Screens) -> Screens:
         last, before = screens
@@ -89,8 +89,8 @@ class AtariGame:
         return self._scale(*self._to_pool(self._screens))
 
 
-class SerialBatch:
-    """An `EnvBatch` that steps its environments one after another."""
+class SerialVectorEnv:
+    """A `VectorEnv` that steps its environments one after another."""
 
     def __init__(self, envs: list[AtariGame]) -> None:
         self._envs, self.legal = envs, envs[0].legal

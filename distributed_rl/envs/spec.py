@@ -13,12 +13,12 @@ import numpy as np
 from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs import gym
-from distributed_rl.envs.atari import JOYSTICK_MOVES, AtariBatch
-from distributed_rl.envs.batch import EnvBatch
+from distributed_rl.envs.atari import JOYSTICK_ACTIONS, AtariVector
 from distributed_rl.envs.gym import GymGame
-from distributed_rl.envs.gym_batch import GymBatch
+from distributed_rl.envs.gym_vector import GymVectorEnv
 from distributed_rl.envs.observations import Part
-from distributed_rl.envs.single import AtariGame, SerialBatch
+from distributed_rl.envs.single import AtariGame, SerialVectorEnv
+from distributed_rl.envs.vector import VectorEnv
 from distributed_rl.errors import InputError
 
 Game = AtariGame | GymGame
@@ -104,7 +104,7 @@ def _describe_one(game: str, protocol: EnvConfig, like: Spec | None) -> Spec:
         if protocol.kwargs or protocol.wrappers:
             raise InputError(f"env.kwargs and env.wrappers are not for Atari games, such as {game}")
         screen = (1 if protocol.grayscale else 3, protocol.screen_size, protocol.screen_size)
-        return Spec(screen, protocol.image_stack, JOYSTICK_MOVES, atari=True)
+        return Spec(screen, protocol.image_stack, JOYSTICK_ACTIONS, atari=True)
     in_parts = like is None or bool(like.parts)
     with contextlib.closing(GymGame(game, protocol, seed=0, in_parts=in_parts)) as env:
         shape = env.encoder.frame_shape
@@ -116,14 +116,14 @@ def _describe_one(game: str, protocol: EnvConfig, like: Spec | None) -> Spec:
         )
 
 
-def open_batch(
+def open_vector_env(
     game: str,
     protocol: EnvConfig,
     spec: Spec,
     seeds: np.ndarray,
     threads: int = 0,
     overlap: bool = False,
-) -> EnvBatch:
+) -> VectorEnv:
     """One environment of `game` for each seed, each below 2**31.
 
     With `threads`, Atari games step in the background, on ale-py's pool, which has no modes.
@@ -131,10 +131,10 @@ def open_batch(
     """
     if not spec.atari:
         opener = functools.partial(open_gym_game, game, protocol, spec)
-        return GymBatch(opener, seeds.tolist(), overlap)
+        return GymVectorEnv(opener, seeds.tolist(), overlap)
     if threads and not games.split(game)[1]:
-        return AtariBatch(game, protocol, seeds, threads)
-    return SerialBatch([AtariGame(game, protocol, int(seed)) for seed in seeds])
+        return AtariVector(game, protocol, seeds, threads)
+    return SerialVectorEnv([AtariGame(game, protocol, int(seed)) for seed in seeds])
 
 
 def open_game(game: str, protocol: EnvConfig, spec: Spec, seed: int, filming: bool = False) -> Game:

@@ -11,11 +11,11 @@ from pathlib import Path
 from distributed_rl.config.evaluation import BATCH_SIZE, EvalConfig
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
-from distributed_rl.evaluation.checkpoints import select_games
+from distributed_rl.evaluation.episode_tasks import Tasks
 from distributed_rl.evaluation.plan import Plan
-from distributed_rl.evaluation.tasks import Tasks
+from distributed_rl.evaluation.selection import select_games
 from distributed_rl.ray_session import ray
-from distributed_rl.results import export, summary
+from distributed_rl.results import publishing, summary
 from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import Row, RunFolder
 
@@ -98,7 +98,7 @@ class PeriodicEvaluation:
         return plan, Tasks(plan.jobs(), BATCH_SIZE, slots, not cores, on_gpu)
 
     def _conclude(self, plan: Plan) -> Row:
-        row = export.metrics(summary.summarise(plan.scores({self._run: ""})))
+        row = publishing.metrics(summary.summarise(plan.scores({self._run: ""})))
         # Raw scores of several games would let the game with the largest numbers decide.
         rated = "eval/human_normalized" in row
         measure = "eval/human_normalized" if rated else "eval/episodic_return"

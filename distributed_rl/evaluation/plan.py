@@ -7,13 +7,14 @@ from pathlib import Path
 
 from distributed_rl.config.evaluation import EvalConfig
 from distributed_rl.errors import InputError
-from distributed_rl.evaluation.checkpoints import is_held_out, run_of
+from distributed_rl.evaluation.episode_tasks import Job
 from distributed_rl.evaluation.play import Episode, Outcome, Rules, episode_seeds
-from distributed_rl.evaluation.tasks import Job
+from distributed_rl.evaluation.selection import is_held_out
 from distributed_rl.results.records import Record, Records, Series, freeze
 from distributed_rl.results.summary import Score
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.checkpoint import Checkpoint
+from distributed_rl.runs.lookup import run_of
 
 
 class Plan:
@@ -60,8 +61,8 @@ class Plan:
                 if len(lacking) == len(every):
                     job.episodes[Episode(series.game, seed)] = keep
                 elif lacking:
-                    holder = next(each for each in every if each not in lacking)
-                    known = holder.episodes[series][number]
+                    source = next(each for each in every if each not in lacking)
+                    known = source.episodes[series][number]
                     keep(Outcome(known.score, known.length, known.truncated, known.info))
         return [job for job in jobs.values() if job.episodes]
 

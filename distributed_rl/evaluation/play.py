@@ -69,7 +69,7 @@ class Player:
     """One episode under way."""
 
     def __init__(self, env: Game, seed: int, rules: Rules) -> None:
-        self.env, self._epsilon, self._moves = env, rules.epsilon, np.array(list(env.names))
+        self.env, self._epsilon, self._actions = env, rules.epsilon, np.array(list(env.names))
         self._rng = np.random.default_rng([seed, 1])
         self.observation = np.zeros((rules.spec.stack, *rules.spec.frame_shape), rules.spec.dtype)
         self.observation[-1] = env.reset()
@@ -78,12 +78,12 @@ class Player:
         self.outcome: Outcome | None = None
 
     def step(self, q: np.ndarray | None) -> None:
-        """An ε-greedy move, or with no Q-values a random one."""
-        moves = self._moves[self.env.legal[self._moves]]
+        """An ε-greedy action, or with no Q-values a random one."""
+        actions = self._actions[self.env.legal[self._actions]]
         if q is None or self._rng.random() < self._epsilon:
-            self.action = int(moves[self._rng.integers(len(moves))])
+            self.action = int(actions[self._rng.integers(len(actions))])
         else:
-            self.action = int(moves[q[moves].argmax()])
+            self.action = int(actions[q[actions].argmax()])
         frame, reward, terminated, truncated = self.env.step(self.action)
         self.observation[:-1] = self.observation[1:]
         self.observation[-1] = frame
@@ -102,7 +102,7 @@ class _Attempts:
         self.player: Player | None = None
 
     def advance(self, q: np.ndarray | None) -> None:
-        """Makes a move, or begins the episode."""
+        """Takes an action, or begins the episode."""
         while not (self.player and self.player.outcome):
             try:
                 return self._step(q) if self.player else self._begin()

@@ -17,11 +17,12 @@ from distributed_rl.envs.gym import GymGame
 from distributed_rl.envs.observations import MASK_KEY, Encoder, Reader
 from distributed_rl.envs.spec import open_game
 from distributed_rl.errors import InputError
-from distributed_rl.evaluation.checkpoints import locate, select_game
 from distributed_rl.evaluation.play import History
+from distributed_rl.evaluation.selection import select_game
 from distributed_rl.games import name_of
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs.checkpoint import Checkpoint
+from distributed_rl.runs.lookup import find_checkpoint
 
 NEAR_TIE = 1e-4
 """Relative to the Q-values: far above what the size of a batch does to float32 rounding."""
@@ -29,7 +30,7 @@ NO_REWARD = "this agent learned seeing its last reward, which counts as 0 withou
 
 
 class Greedy:
-    """Q-values whose best move does not depend on what else is in the batch, nor on the device."""
+    """Q-values whose best action depends neither on the rest of the batch nor on the device."""
 
     def __init__(self, saved: Checkpoint, device: torch.device = CPU) -> None:
         def load(device: torch.device) -> Inference:
@@ -42,7 +43,7 @@ class Greedy:
         if saved.config.network.has_memory:
             self._no_past, device = Past.none(saved.config, saved.spec, 1), CPU
         self._infer = self._settle
-        with contextlib.suppress(RuntimeError):  # the CPU makes the same moves
+        with contextlib.suppress(RuntimeError):  # the CPU takes the same actions
             self._infer = self._settle if device == CPU else load(device)
 
     def __call__(
@@ -230,4 +231,4 @@ def load_policy(checkpoint: str | Path, game: Any = None) -> Policy:
     `game` decides which actions there are. It is needed only if the run trained on several games,
     or to play another.
     """
-    return Policy(checkpoints.read(locate(checkpoint)), name_of(game))
+    return Policy(checkpoints.read(find_checkpoint(checkpoint)), name_of(game))

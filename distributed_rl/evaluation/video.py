@@ -1,4 +1,4 @@
-"""Draws a game beside its Q-values, and writes such pictures as MP4 or GIF."""
+"""Draws a game beside its Q-values, and writes such images as MP4 or GIF."""
 
 import functools
 import itertools
@@ -20,11 +20,11 @@ _font = functools.cache(ImageFont.load_default)
 def draw(
     screen: np.ndarray, heading: str, status: str, q_values: Mapping[str, float], chosen: str
 ) -> Image.Image:
-    """A bar runs from the worst move to the best, since their common part is most of a Q-value."""
+    """A bar runs from the worst action to the best, since Q-values have most in common."""
     width = 2 * round(screen.shape[1] * HEIGHT / screen.shape[0] / 2)  # H.264 needs even sides
-    picture = Image.new("RGB", (width + PANEL_WIDTH, HEIGHT), BACKGROUND)
-    picture.paste(Image.fromarray(screen).resize((width, HEIGHT), Image.Resampling.NEAREST))
-    pen, left, right = ImageDraw.Draw(picture), width + MARGIN, width + PANEL_WIDTH - MARGIN
+    image = Image.new("RGB", (width + PANEL_WIDTH, HEIGHT), BACKGROUND)
+    image.paste(Image.fromarray(screen).resize((width, HEIGHT), Image.Resampling.NEAREST))
+    pen, left, right = ImageDraw.Draw(image), width + MARGIN, width + PANEL_WIDTH - MARGIN
     pen.text((left, MARGIN), heading, TEXT, _font(16))
     pen.text((left, MARGIN + 24), status, FAINT, _font(13))
 
@@ -39,22 +39,22 @@ def draw(
         pen.text((left, middle), name, ink, _font(12), anchor="lm")
         pen.rectangle((start, middle - 6, start + length, middle + 6), paint)
         pen.text((right, middle), f"{q_values[name]:.2f}", ink, _font(12), anchor="rm")
-    return picture
+    return image
 
 
-def write_gif(path: Path, pictures: Iterator[Image.Image], rate: Fraction) -> None:
+def write_gif(path: Path, images: Iterator[Image.Image], rate: Fraction) -> None:
     milliseconds = max(20, round(100 / rate) * 10)  # the format counts hundredths of a second
-    reduced = (picture.quantize(method=Image.Quantize.FASTOCTREE) for picture in pictures)
+    reduced = (image.quantize(method=Image.Quantize.FASTOCTREE) for image in images)
     next(reduced).save(
         path, "GIF", save_all=True, append_images=reduced, duration=milliseconds, loop=0
     )
 
 
-def write_mp4(path: Path, pictures: Iterator[Image.Image], rate: Fraction) -> None:
-    first = next(pictures)
+def write_mp4(path: Path, images: Iterator[Image.Image], rate: Fraction) -> None:
+    first = next(images)
     with av.open(str(path), "w", "mp4") as container:
         stream = container.add_stream("h264", rate, {"preset": "veryfast"})
         stream.width, stream.height, stream.pix_fmt = *first.size, "yuv420p"
-        for picture in itertools.chain([first], pictures):
-            container.mux(stream.encode(av.VideoFrame.from_image(picture)))
+        for image in itertools.chain([first], images):
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())

@@ -16,12 +16,13 @@ from distributed_rl.envs.gym import GymGame
 from distributed_rl.envs.spec import Game, open_game
 from distributed_rl.errors import InputError
 from distributed_rl.evaluation import video
-from distributed_rl.evaluation.checkpoints import is_held_out, locate, run_of, select_game
 from distributed_rl.evaluation.play import Player, Rules, episode_seeds
 from distributed_rl.evaluation.policy import Greedy
-from distributed_rl.results import export
+from distributed_rl.evaluation.selection import is_held_out, select_game
+from distributed_rl.results import publishing
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs import files
+from distributed_rl.runs.lookup import find_checkpoint, run_of
 
 ATARI_FRAMES_PER_SECOND = 60
 WRITERS = {".mp4": video.write_mp4, ".gif": video.write_gif}
@@ -30,7 +31,7 @@ WRITERS = {".mp4": video.write_mp4, ".gif": video.write_gif}
 def watch(checkpoint: str | Path, **settings: Any) -> dict[str, Any]:
     """Does what `drl watch` does. Returns the video's path, and the score where it ends."""
     config = load(WatchConfig, [settings])
-    source = locate(checkpoint)
+    source = find_checkpoint(checkpoint)
     saved, run = checkpoints.read(source), run_of(source)
     protocol = config.env.applied_to(saved.config.env)
     game = select_game(config.game or saved.config.games[0], saved, protocol)
@@ -52,8 +53,8 @@ def watch(checkpoint: str | Path, **settings: Any) -> dict[str, Any]:
             scratch.touch()  # fails now, not after the episode
             player, rate = Player(env, seed, rules), _rate(env, rules)
             heading = f"{game} (held out)" if held_out else game
-            pictures = _film(player, greedy, heading, round(config.max_seconds * rate))
-            WRITERS[path.suffix.lower()](scratch, pictures, rate)
+            images = _film(player, greedy, heading, round(config.max_seconds * rate))
+            WRITERS[path.suffix.lower()](scratch, images, rate)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     except gymnasium.error.DependencyNotInstalled as error:
@@ -62,7 +63,7 @@ def watch(checkpoint: str | Path, **settings: Any) -> dict[str, Any]:
     document = {"video": str(path), "game": game, "held_out": held_out}
     document |= {"score": player.score, "steps": player.steps, "ended": bool(player.outcome)}
     document |= {"step": saved.counters.steps, "protocol": rules.describe() | {"seed": config.seed}}
-    export.track(run, saved, config, videos=[path])
+    publishing.track(run, saved, config, videos=[path])
     return document
 
 
@@ -81,10 +82,10 @@ def _rate(env: Game, rules: Rules) -> Fraction:
 
 
 def _film(player: Player, greedy: Greedy, heading: str, max_steps: int) -> Iterator[Image]:
-    """Each picture shows a state, its Q-values, and the move that was then made."""
+    """Each image shows a state, its Q-values, and the action that was then made."""
     env = player.env
     while not player.outcome and player.steps < max(max_steps, 1):
-        screen, status = env.picture(), f"score {player.score:g}    step {player.steps:,}"
+        screen, status = env.image(), f"score {player.score:g}    step {player.steps:,}"
         legal = env.legal
         q = greedy(player.observation[None], legal[None], [player.history])[0]
         player.step(q)

@@ -19,13 +19,13 @@ import gymnasium
 from distributed_rl import games, ray_private, ray_session
 from distributed_rl.config import fitting, loading
 from distributed_rl.config.fields import Role
-from distributed_rl.config.sweep import SweepConfig, alternatives, grid
+from distributed_rl.config.grid import SweepConfig, alternatives, grid
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import RunFolder
-from distributed_rl.runs.settings import resolve
+from distributed_rl.runs.run_config import config_of_run
 from distributed_rl.runs.unused import refuse_unused, unused
 from distributed_rl.signals import signals
 from distributed_rl.training import layout, nodes
@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
-class Trial:
+class SweepRun:
     run_dir: Path
     settings: dict[str, Any]
     config: Config
@@ -56,7 +56,7 @@ class Trial:
 @dataclasses.dataclass(frozen=True)
 class SweepResult:
     run_dir: Path
-    trials: list[Trial]
+    trials: list[SweepRun]
     stopped_by: str | None = None
     """SIGINT, SIGTERM or SIGHUP, if the sweep was cut short."""
 
@@ -171,7 +171,7 @@ def deal_nodes(
     return dealt
 
 
-def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list[Trial]:
+def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list[SweepRun]:
     points = grid(sources, settings)
     given = points[0].values.get("run_dir") or _default_folder(sources, settings)
     if (folder := RunFolder(given)).holds_run():
@@ -189,7 +189,7 @@ def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> l
         # A run is given flags, and could not tell a preset's idle settings from the user's.
         idle.append(unused(planned, spec_of(planned)))
         values = {key: value for key, value in values.items() if key not in idle[-1]}
-        trial = Trial(folder.path / name, values, resolve([values]))
+        trial = SweepRun(folder.path / name, values, config_of_run([values]))
         _read_progress(trial)
         trials.append(trial)
     if not any(checkpoint.all_in(trial.run_dir) for trial in trials):
@@ -214,7 +214,7 @@ def _default_folder(sources: Sequence[loading.Source], settings: Mapping[str, An
     return f"runs/sweep-{digest[:8]}"
 
 
-def _read_progress(trial: Trial) -> None:
+def _read_progress(trial: SweepRun) -> None:
     """Marks a finished run. In a sweep, `max_minutes` is a run's budget over all invocations."""
     config = trial.config
     record = checkpoint.latest_record(trial.run_dir, on_damage=logger.warning)
@@ -226,25 +226,25 @@ def _read_progress(trial: Trial) -> None:
         scored = {row.get("eval/step") for row in RunFolder(trial.run_dir).stream_rows()}
         if not config.eval.period_steps or counters.steps in scored:
             trial.status = "finished"
-    elif _has_reached_goal(config, counters) or minutes_left <= 0:
+    elif _is_over(config, counters) or minutes_left <= 0:
         trial.status = "finished"
     elif config.max_minutes:
         trial.settings["max_minutes"] = minutes_left
 
 
-def _has_reached_goal(config: Config, counters: checkpoint.Counters) -> bool:
+def _is_over(config: Config, counters: checkpoint.Counters) -> bool:
     is_solved = has_reached(config.stop_at_return, counters.recent_returns)
     return is_solved or counters.is_complete(config)
 
 
 def _run_all(
-    trials: list[Trial],
+    trials: list[SweepRun],
     slots: list[list[nodes.Node]],
     share: dict[str, float],
     interrupted: Callable[[], str | None],
 ) -> None:
     queue, free = collections.deque(trials), collections.deque(slots)
-    running: dict[subprocess.Popen[bytes], tuple[Trial, list[nodes.Node]]] = {}
+    running: dict[subprocess.Popen[bytes], tuple[SweepRun, list[nodes.Node]]] = {}
     is_stopping = False
     try:
         while running or (queue and not interrupted()):
@@ -273,7 +273,7 @@ def _run_all(
 
 
 def _launch(
-    trial: Trial, share: dict[str, float], own: list[nodes.Node]
+    trial: SweepRun, share: dict[str, float], own: list[nodes.Node]
 ) -> subprocess.Popen[bytes]:
     flags = loading.to_flags(trial.settings | share | {"address": None})
     address = ray_session.ray.get_runtime_context().gcs_address
@@ -294,15 +294,15 @@ def _launch(
         )
 
 
-def _drop_replay(trial: Trial) -> None:
+def _drop_replay(trial: SweepRun) -> None:
     """It takes gigabytes that only a resume reads. A run that `max_minutes` stopped keeps it."""
     record = checkpoint.latest_record(trial.run_dir)
-    is_over = record is not None and _has_reached_goal(trial.config, record.counters)
+    is_over = record is not None and _is_over(trial.config, record.counters)
     if is_over and "checkpoint.save_replay" not in trial.settings:
         files.remove(trial.run_dir / "replay")
 
 
-def _conclude(trial: Trial, exit_status: int, is_stopping: bool) -> None:
+def _conclude(trial: SweepRun, exit_status: int, is_stopping: bool) -> None:
     if exit_status == 0:
         trial.status = "finished"
         _drop_replay(trial)

@@ -18,16 +18,17 @@ from distributed_rl.config.evaluation import TransferConfig
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError, Stopped
-from distributed_rl.evaluation.checkpoints import is_held_out, locate, run_of, select_games
-from distributed_rl.evaluation.run import evaluate
-from distributed_rl.results import export
+from distributed_rl.evaluation.evaluate import evaluate
+from distributed_rl.evaluation.selection import is_held_out, select_games
+from distributed_rl.results import publishing
 from distributed_rl.results.summary import Document
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs import files
 from distributed_rl.runs.checkpoint import Checkpoint
 from distributed_rl.runs.folder import Row
-from distributed_rl.runs.settings import MAY_CHANGE, resolve
-from distributed_rl.training.run import train
+from distributed_rl.runs.lookup import find_checkpoint, run_of
+from distributed_rl.runs.run_config import MAY_CHANGE, config_of_run
+from distributed_rl.training.train import train
 
 DEFAULT_STEPS = 100_000
 TRAINED = ("fine_tuned", "scratch")
@@ -46,7 +47,7 @@ def transfer(
 
     `sources` are presets, files or dictionaries of training settings, for both kinds of run.
     """
-    config, source = loading.load(TransferConfig, [settings]), locate(checkpoint)
+    config, source = loading.load(TransferConfig, [settings]), find_checkpoint(checkpoint)
     saved = checkpoints.read(source)
     protocol = config.env.applied_to(saved.config.env)
     games = select_games(config.games, saved, protocol)
@@ -86,12 +87,12 @@ def transfer(
         "games": by_game,
     }
     rows = [
-        {"game": game, "policy": kind} | export.game_cells(each) | document["protocol"]
+        {"game": game, "policy": kind} | publishing.game_cells(each) | document["protocol"]
         for game, kinds in by_game.items()
         for kind, each in kinds.items()
     ]
     files.write_text(folder / "transfer.json", json.dumps(document))
-    export.write_csv(folder / "transfer.csv", rows)
+    publishing.write_csv(folder / "transfer.csv", rows)
     return document
 
 
@@ -129,7 +130,7 @@ def _runs(
         "init_from": source if kind == "fine_tuned" else None,
     }
     runs = [
-        resolve([recipe, own, {"seed": seed, "run_dir": home / f"{kind}-seed-{seed}"}])
+        config_of_run([recipe, own, {"seed": seed, "run_dir": home / f"{kind}-seed-{seed}"}])
         for seed in range(seeds)
     ]
     if (runs[0].env, runs[0].network) != (saved.config.env, saved.config.network):

@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     """[batch, actions]: those that may be played at `observation`."""
     next_legal: Any
     probability: Any
-    """The chance that one draw, over all shards, gives this transition."""
+    """The probability that one draw, over all shards, gives this transition."""
     key: Any
     """Names the transition to its shard, and is never used again for another."""
 

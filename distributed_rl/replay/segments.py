@@ -80,7 +80,7 @@ class SegmentWriter:
             shape,
             [
                 ("age", np.int64),  # ticks since the episode's first frame
-                ("reward", np.float64),  # earned on the way to this frame
+                ("reward", np.float64),  # received on the way to this frame
                 ("terminal", bool),  # nothing after this frame counts towards earlier steps
                 ("last", bool),  # the episode's last frame, where the action is ignored
                 ("action", np.int32),

@@ -49,7 +49,7 @@ def bytes_per_step(config: Config, spec: Spec, frame_bytes: float) -> float:
 class Shard:
     """Holds `capacity` slots, rounded up to whole segments, and evicts the oldest segment first.
 
-    With `packed`, pictures stay compressed in host memory and in the batches drawn.
+    With `packed`, images stay compressed in host memory and in the batches drawn.
     """
 
     def __init__(

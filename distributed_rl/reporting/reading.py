@@ -17,7 +17,7 @@ from distributed_rl.errors import InputError
 from distributed_rl.reporting.curves import POINTS, Curve, binned
 from distributed_rl.results.records import RANDOM, Record, Records, Series, freeze
 from distributed_rl.results.summary import Score, split
-from distributed_rl.runs import experiments, settings
+from distributed_rl.runs import experiments, run_config
 from distributed_rl.runs.files import read_json_lines
 from distributed_rl.runs.folder import Row, RunFolder
 
@@ -42,10 +42,10 @@ class Run(NamedTuple):
     @property
     def is_finished(self) -> bool:
         config, row = self.config, collections.defaultdict(lambda: -np.inf, self.latest)
-        goal = np.inf if config.stop_at_return is None else config.stop_at_return
+        threshold = np.inf if config.stop_at_return is None else config.stop_at_return
         is_late = row["wall_time"] >= 60 * (config.max_minutes or np.inf)
         is_done = row["global_step"] >= config.total_steps
-        return is_done or is_late or row["charts/recent_return"] >= goal
+        return is_done or is_late or row["charts/recent_return"] >= threshold
 
 
 class Baseline(NamedTuple):
@@ -73,8 +73,8 @@ def read_all(paths: Iterable[str | Path]) -> tuple[dict[Path, Run], dict[Path, B
             if "algorithms" in stored:
                 baselines[path] = _read_baseline(folder, name, stored["env"])
             else:
-                trained = settings.of_checkpoint(path)
-                stored |= {k: v for k, v in trained.items() if k not in settings.MAY_CHANGE}
+                trained = run_config.of_checkpoint(path)
+                stored |= {k: v for k, v in trained.items() if k not in run_config.MAY_CHANGE}
                 runs[path] = _read_run(folder, name, load(Config, [stored]))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"cannot read the run in {path}: {error!r:.200}") from None

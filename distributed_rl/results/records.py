@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from distributed_rl.results import migration
+from distributed_rl.results import version_1
 from distributed_rl.runs import files
 
 RANDOM = "random"
@@ -99,7 +99,7 @@ class Records:
             file.write(b"\n" * is_torn + line + b"\n")
 
     def _lines(self, run: Path) -> Iterator[dict[str, Any]]:
-        yield from migration.episodes_in_results(run)
+        yield from version_1.episodes_in_results(run)
         yield from files.read_json_lines(self._file)
 
     def _note(self, line: dict[str, Any]) -> None:

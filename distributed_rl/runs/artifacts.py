@@ -18,12 +18,10 @@ SCHEME = "wandb-artifact://"
 _REFERENCE = re.compile(r"(\w[\w .-]*/){1,2}[\w.-]+:[\w.-]+")  # [entity/]project/name:alias
 
 
-def resolve(reference: str | Path) -> Path:
-    """The checkpoint that a user means: a folder, or `entity/project/name:alias` in W&B."""
+def is_reference(reference: str | Path) -> bool:
+    """Whether it names an artifact, and not a folder."""
     text = os.fspath(reference)
-    if text.startswith(SCHEME) or (_REFERENCE.fullmatch(text) and not Path(text).exists()):
-        return checkpoint.find(_download(text.removeprefix(SCHEME)))
-    return checkpoint.find(reference)
+    return text.startswith(SCHEME) or bool(_REFERENCE.fullmatch(text) and not Path(text).exists())
 
 
 def pack(path: Path, run_folder: Path, run_id: str) -> "wandb.Artifact":
@@ -62,7 +60,8 @@ def explain(error: Exception) -> str:
     return (text.replace(key, "…") if key else text)[:300]
 
 
-def _download(name: str) -> Path:
+def download(reference: str) -> Path:
+    name = reference.removeprefix(SCHEME)
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 

@@ -25,6 +25,7 @@ RECORD_FILE = "checkpoint.json"
 BEST = "best"
 """The folder in a run that holds its best checkpoint."""
 HASH_DIGITS = 16
+PENDING_STEPS = ("pending_steps", "owed_steps")  # the counter's name here, and in checkpoint.json
 
 Arrays = dict[str, np.ndarray]
 _Part = TypeVar("_Part")
@@ -42,20 +43,19 @@ class Counters:
     updates: int = 0
     episodes: int = 0
     seconds: float = 0.0
-    owed_steps: float = 0.0
+    pending_steps: float = 0.0
     """Steps in replay whose updates are still to be made."""
     restarts: dict[str, int] = dataclasses.field(default_factory=dict)
     recent_returns: list[float] = dataclasses.field(default_factory=list)
 
     def is_complete(self, config: Config) -> bool:
-        """Whether `total_steps` have been played, and no whole update is still owed for them."""
-        steps_per_update = config.learner.batch_size / config.replay.samples_per_step
-        owed_updates = int(self.owed_steps / steps_per_update + 1e-9)
-        return self.steps >= config.total_steps and owed_updates == 0
+        """Whether `total_steps` have been played, and no whole update is still due for them."""
+        updates_due = int(self.pending_steps / config.steps_per_update + 1e-9)
+        return self.steps >= config.total_steps and updates_due == 0
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class CheckpointRecord:
     """A checkpoint.json, migrated and checked."""
 
     config: Config
@@ -87,7 +87,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
         scratch.mkdir()
         record = {
             "format_version": migration.FORMAT_VERSION,
-            "counters": dataclasses.asdict(checkpoint.counters),
+            "counters": _renamed(dataclasses.asdict(checkpoint.counters), *PENDING_STEPS),
             "trained_on": checkpoint.trained_on,
             "earlier_arguments": checkpoint.earlier_arguments,
             "spec": dataclasses.asdict(checkpoint.spec),
@@ -121,13 +121,14 @@ def read(path: Path, training_state: bool = False) -> Checkpoint:
     )
 
 
-def record_of(path: Path) -> Record:
+def record_of(path: Path) -> CheckpointRecord:
     """All but the arrays of the checkpoint in the folder `path`."""
     files.recover(path.parent)
     stored = read_record(path / RECORD_FILE)
     stored.setdefault("earlier_arguments", [])  # version 1 had none
+    stored["counters"] = _renamed(stored.get("counters"), *reversed(PENDING_STEPS))
     try:
-        record = Record(
+        record = CheckpointRecord(
             config=_config(_typed(stored, "config", dict), stored["format_version"]),
             spec=_typed(stored, "spec", Spec),
             counters=_typed(stored, "counters", Counters),
@@ -145,7 +146,7 @@ def record_of(path: Path) -> Record:
 
 def latest_record(
     run: Path, on_damage: Callable[[DamagedError], None] = lambda error: None
-) -> Record | None:
+) -> CheckpointRecord | None:
     """That of a run's newest checkpoint whose record is whole."""
     for path in reversed(all_in(run)):
         try:
@@ -197,19 +198,6 @@ def prune(run: Path, keep: int, spared: Container[Path]) -> None:
         files.remove(state if period and step_of(path) % period == 0 else path)
 
 
-def find(reference: str | Path) -> Path:
-    """The checkpoint that a user means: a checkpoint's folder, or a run folder's latest."""
-    path = Path(reference).expanduser()
-    files.recover(path.parent)
-    if (path / RECORD_FILE).is_file():
-        return path
-    if found := all_in(path):
-        return found[-1]
-    if any(path.glob("*/config.yaml")):
-        raise InputError(f"{path} is a folder of runs; name one of them")
-    raise InputError(f"{path} holds no checkpoint" if path.exists() else f"{path} does not exist")
-
-
 def write_arrays(path: Path, arrays: Arrays) -> str:
     """Returns the file's SHA-256."""
     data = safetensors.numpy.save({k: np.require(v, requirements="C") for k, v in arrays.items()})
@@ -255,9 +243,15 @@ def _typed(stored: dict[str, Any], key: str, kind: type[_Part]) -> _Part:
         raise ValueError(f"{place}: {first['msg']}") from None
 
 
+def _renamed(counters: Any, old: str, new: str) -> Any:
+    if not isinstance(counters, dict):
+        return counters
+    return {new if name == old else name: value for name, value in counters.items()}
+
+
 def _check_counters(stored: dict[str, Any]) -> None:
     """A counter that is missing must not start again from 0."""
-    for name in "steps", "updates", "episodes", "seconds", "owed_steps":
+    for name in "steps", "updates", "episodes", "seconds", "pending_steps":
         if not 0 <= stored.get(name, -1) < math.inf:
             raise ValueError(f"counters.{name} is missing or out of range")
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from distributed_rl.config.loading import flatten
-from distributed_rl.config.tracking import WandbConfig
+from distributed_rl.config.trackers import WandbConfig
 from distributed_rl.runs import files
 from distributed_rl.runs.folder import Row, RunFolder
 

@@ -14,18 +14,19 @@ import psutil
 import ray
 import torch
 
-from distributed_rl.agent import learner, worker
+from distributed_rl.agent.learner import Learner, LearnerReport
 from distributed_rl.agent.network import Weights
+from distributed_rl.agent.worker import Unfinished, Worker, WorkerReport
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
-from distributed_rl.replay import shard
 from distributed_rl.replay.batch import Rows, to_numpy
 from distributed_rl.replay.segments import Segments
 from distributed_rl.replay.sequences import shard_for
+from distributed_rl.replay.shard import Shard, ShardStatus
 from distributed_rl.runs.saved_replay import Priorities
 from distributed_rl.runs.storage import Snapshot
 from distributed_rl.training.cores import FreeCores
-from distributed_rl.training.gpus import take_own_card
+from distributed_rl.training.gpus import take_own_gpu
 from distributed_rl.training.layout import Layout, WorkerPlan
 
 WITH_PAYLOAD = {"collect", "sample", "train_on", "weights", "snapshot", "priorities"}
@@ -51,7 +52,7 @@ class Host:
         return ray.get_runtime_context().get_node_id()
 
 
-class Worker(Host):
+class WorkerActor(Host):
     def build(
         self,
         config: Config,
@@ -63,13 +64,13 @@ class Worker(Host):
     ) -> None:
         gymnasium.registry.update(registrations)
         device = _prepare(config, seed, cuda=plan.gpus > 0)
-        self._worker = worker.Worker(
+        self._worker = Worker(
             config, spec, plan.games, seed, device, plan.threads, packed, plan.overlap
         )
 
     def collect(
         self, epsilon: np.ndarray, max_steps: int, version: int, weights: Weights | None
-    ) -> tuple[worker.WorkerReport, Segments] | tuple[worker.Unfinished, None]:
+    ) -> tuple[WorkerReport, Segments] | tuple[Unfinished, None]:
         self._worker.load(version, weights)
         if unfinished := self._worker.play(epsilon, ANSWER_SECONDS):
             return unfinished, None
@@ -77,9 +78,9 @@ class Worker(Host):
 
 
 class _ShardHost(Host):
-    _shard: shard.Shard
+    _shard: Shard
 
-    def add(self, segments: Segments, numbers: Sequence[int] | None = None) -> shard.ShardStatus:
+    def add(self, segments: Segments, numbers: Sequence[int] | None = None) -> ShardStatus:
         return self._shard.add(segments, numbers)
 
     restore = add  # of saved segments, which the driver does not count as new steps
@@ -88,7 +89,7 @@ class _ShardHost(Host):
         return None, self._shard.numbered_priorities()
 
 
-class Shard(_ShardHost):
+class ShardActor(_ShardHost):
     def build(
         self, config: Config, spec: Spec, capacity: int, seed: np.random.SeedSequence
     ) -> None:
@@ -99,11 +100,11 @@ class Shard(_ShardHost):
     def sample(self, count: int, share: float) -> tuple[None, Rows]:
         return None, to_numpy(self._shard.sample(count, share, shuffled=True))
 
-    def set_errors(self, errors: list[tuple], part: int) -> shard.ShardStatus:
+    def set_errors(self, errors: list[tuple], part: int) -> ShardStatus:
         return self._shard.set_late_errors(errors[part])
 
 
-class Learner(_ShardHost):
+class LearnerActor(_ShardHost):
     def listen(self) -> tuple[str, int]:
         """On rank 0: where the ranks meet. Left to itself, torch listens on every interface."""
         host = ray.util.get_node_ip_address()
@@ -134,7 +135,7 @@ class Learner(_ShardHost):
                 world_size=config.learner.count,
                 timeout=datetime.timedelta(seconds=config.cluster.call_timeout_seconds),
             )
-        self._learner = learner.Learner(config, spec, device)
+        self._learner = Learner(config, spec, device)
         self._learner.updates = snapshot.updates
         self._free_cores = None if config.deterministic else FreeCores()
         if not layout.shard_actors:
@@ -143,11 +144,11 @@ class Learner(_ShardHost):
         if snapshot.network is not None:
             self._learner.load(snapshot.network, snapshot.training_state)
 
-    def train(self, threads: int, updates: int) -> learner.LearnerReport:
+    def train(self, threads: int, updates: int) -> LearnerReport:
         self._use(threads)
         return self._learner.train(updates)
 
-    def train_on(self, threads: int, *parts: Rows) -> tuple[learner.LearnerReport, list[tuple]]:
+    def train_on(self, threads: int, *parts: Rows) -> tuple[LearnerReport, list[tuple]]:
         self._use(threads)
         return self._learner.train_on(parts)
 
@@ -164,7 +165,7 @@ class Learner(_ShardHost):
             torch.set_num_threads(threads)
 
 
-BY_KIND = {"worker": Worker, "shard": Shard, "learner": Learner}
+BY_KIND = {"worker": WorkerActor, "shard": ShardActor, "learner": LearnerActor}
 
 
 def _prepare(config: Config, seed: np.random.SeedSequence, cuda: bool) -> torch.device:
@@ -177,7 +178,7 @@ def _prepare(config: Config, seed: np.random.SeedSequence, cuda: bool) -> torch.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    return take_own_card() if cuda else torch.device("cpu")
+    return take_own_gpu() if cuda else torch.device("cpu")
 
 
 def _choose_gloo_interface() -> None:

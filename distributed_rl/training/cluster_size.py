@@ -12,7 +12,7 @@ from distributed_rl.training.supervisor import BUILD_SECONDS, Supervisor
 logger = logging.getLogger(__name__)
 
 PERIOD_SECONDS = 2
-PACE_SECONDS = 30  # over which the learner's waiting is measured
+WAITING_WINDOW_SECONDS = 30  # over which the learner's waiting is measured
 MAX_STARVED_SHARE = 0.2  # of the learner's time; beyond it, more workers are worth having
 
 
@@ -33,7 +33,7 @@ class ClusterSize:
         self._ever_complete = self._has_autoscaler = False
         self._most_placed = 0
         self._last_hope = self._next_check = 0.0
-        self._paced_at = self._paced_seconds = self._starved_seconds = 0.0
+        self._measured_at = self._window_seconds = self._starved_seconds = 0.0
         self._was_starved = False
 
     def check(self) -> bool:
@@ -54,14 +54,14 @@ class ClusterSize:
         `is_starved`: from now to the next call the learner waits, and all workers play. None while
         that shows nothing, as in the warm-up or while any worker has yet to start.
         """
-        seconds, self._paced_at = self._supervisor.now - self._paced_at, self._supervisor.now
-        self._paced_seconds += seconds
+        seconds, self._measured_at = self._supervisor.now - self._measured_at, self._supervisor.now
+        self._window_seconds += seconds
         self._starved_seconds += seconds * self._was_starved
         self._was_starved = bool(is_starved)
-        if is_starved is not None and self._paced_seconds < PACE_SECONDS:
+        if is_starved is not None and self._window_seconds < WAITING_WINDOW_SECONDS:
             return None
-        starved = 0 if is_starved is None else self._starved_seconds / self._paced_seconds
-        self._paced_seconds = self._starved_seconds = 0.0
+        starved = 0 if is_starved is None else self._starved_seconds / self._window_seconds
+        self._window_seconds = self._starved_seconds = 0.0
         if starved <= MAX_STARVED_SHARE:
             return None
         have = len(self._supervisor.of_kind("worker"))

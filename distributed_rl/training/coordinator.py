@@ -16,14 +16,14 @@ from distributed_rl.training.cluster_size import ClusterSize
 from distributed_rl.training.dispatcher import Dispatcher
 from distributed_rl.training.fleet import Actor, Fleet
 from distributed_rl.training.layout import Layout, allowance, plan_workers
-from distributed_rl.training.learners import Learners
+from distributed_rl.training.learner_pool import LearnerPool
 from distributed_rl.training.metrics import Metrics, has_reached
 from distributed_rl.training.outputs import Outputs
 from distributed_rl.training.rate_limiter import RateLimiter
 from distributed_rl.training.resume import Start
-from distributed_rl.training.shards import Shards
+from distributed_rl.training.shard_pool import ShardPool
 from distributed_rl.training.supervisor import Supervisor
-from distributed_rl.training.workers import Workers
+from distributed_rl.training.worker_pool import WorkerPool
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +48,9 @@ class Coordinator:
         self._cluster = ClusterSize(config, layout, fleet, supervisor)
         self._limiter = RateLimiter(config, counters)
         self._metrics = Metrics(config, spec, counters, fleet.now())
-        self._workers = Workers(config, spec, layout, supervisor)
-        self._shards = Shards(config, spec, layout, supervisor, replay)
-        self._learners = Learners(config, spec, layout, supervisor)
+        self._workers = WorkerPool(config, spec, layout, supervisor)
+        self._shards = ShardPool(config, spec, layout, supervisor, replay)
+        self._learners = LearnerPool(config, spec, layout, supervisor)
         self._checkpointer = Checkpointer(config, supervisor, counters, start.snapshot)
         self._spread_after = self._checkpointer.saved
         pools = (self._workers, self._shards, self._learners)
@@ -86,7 +86,7 @@ class Coordinator:
         return Counters(
             steps=self._limiter.steps,
             updates=self._limiter.updates,
-            owed_steps=self._limiter.owed_steps,
+            pending_steps=self._limiter.pending_steps,
             episodes=self._metrics.episodes,
             recent_returns=list(self._metrics.recent_returns),
             restarts=dict(self._supervisor.restarts),
@@ -133,7 +133,7 @@ class Coordinator:
             case events.Played(rollout):
                 shards.offer(rollout)
             case events.Stored(rollout):
-                limiter.commit(rollout.ticket, rollout.report.steps)
+                limiter.commit(rollout.reservation, rollout.report.steps)
                 self._metrics.worker_reported(rollout.report, limiter.updates)
                 self._supervisor.worker_progressed(rollout.worker)
                 if limiter.steps <= self._config.replay.min_steps:
@@ -143,11 +143,11 @@ class Coordinator:
             case events.Trained(draw, report):
                 if not math.isfinite(report.loss + report.grad_norm):
                     raise DivergedError(f"the loss is not finite at step {limiter.steps}")
-                limiter.commit(draw.ticket)
-                self._metrics.learner_reported(report, draw.ticket.updates)
+                limiter.commit(draw.reservation)
+                self._metrics.learner_reported(report, draw.reservation.updates)
                 shards.set_errors(event)
-            case events.Cancelled(ticket):
-                limiter.cancel(ticket)
+            case events.Cancelled(reservation):
+                limiter.cancel(reservation)
             case events.WeightsLost():
                 self._learners.forget_weights()
             case events.LearnersReady(ranks):

@@ -7,10 +7,10 @@ from distributed_rl.config.training import Config
 from distributed_rl.training.events import Draw
 from distributed_rl.training.fleet import Actor
 from distributed_rl.training.layout import LEARNER_COST, Layout
-from distributed_rl.training.learners import BusyThreads, Learners
+from distributed_rl.training.learner_pool import BusyThreads, LearnerPool
 from distributed_rl.training.rate_limiter import RateLimiter
-from distributed_rl.training.shards import Shards
-from distributed_rl.training.workers import Workers
+from distributed_rl.training.shard_pool import ShardPool
+from distributed_rl.training.worker_pool import WorkerPool
 
 MAX_UNSAVED_ROUNDS = 4  # rollouts that wait for the disk hold their memory
 SPARE_UNSAVED_ROLLOUTS = 12
@@ -22,9 +22,9 @@ class Dispatcher:
         config: Config,
         layout: Layout,
         limiter: RateLimiter,
-        workers: Workers,
-        shards: Shards,
-        learners: Learners,
+        workers: WorkerPool,
+        shards: ShardPool,
+        learners: LearnerPool,
     ) -> None:
         self._config, self._layout, self._limiter = config, layout, limiter
         self._workers, self._shards, self._learners = workers, shards, learners
@@ -58,7 +58,7 @@ class Dispatcher:
         self._learn(lambda: workers.busy_threads)
 
     def _dispatch_in_lockstep(self) -> None:
-        """All workers play a round while the learners make the updates that the last one earned.
+        """All workers play a round while the learners make the updates due for the last one.
 
         Nothing starts until all that it depends on has arrived, so the order of replies, and how
         long they take, decide nothing.
@@ -102,10 +102,14 @@ class Dispatcher:
         return is_warm and self._shards.can_draw
 
     def _play(self, worker: Actor) -> bool:
-        ticket = self._limiter.reserve_steps(self._workers.steps_in_call(worker), self._milestone)
-        if ticket:
-            self._workers.play(worker, ticket, self._limiter.steps, self._learners.take_weights())
-        return bool(ticket)
+        reservation = self._limiter.reserve_steps(
+            self._workers.steps_in_call(worker), self._milestone
+        )
+        if reservation:
+            self._workers.play(
+                worker, reservation, self._limiter.steps, self._learners.take_weights()
+            )
+        return bool(reservation)
 
     def _learn(self, busy: Callable[[], BusyThreads]) -> None:
         """Starts the learners' next call, and has any shard actors draw for the one after it."""
@@ -117,12 +121,14 @@ class Dispatcher:
         while not (learners.waiting or shards.drawing):
             if not (self._layout.shard_actors or learners.has_room):
                 break
-            if not (ticket := self._limiter.reserve_updates(learners.updates_per_call(busy()))):
+            if not (
+                reservation := self._limiter.reserve_updates(learners.updates_per_call(busy()))
+            ):
                 break
             if self._layout.shard_actors:
-                shards.draw(ticket)
+                shards.draw(reservation)
             else:
-                learners.train(Draw(ticket), busy())
+                learners.train(Draw(reservation), busy())
 
     def _milestone_after(self, step: int) -> int:
         """The next step whose weights are wanted. Play stops there until they have been saved."""

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from distributed_rl.agent.learner import LearnerReport
 from distributed_rl.agent.worker import WorkerReport
 from distributed_rl.training.fleet import Actor
-from distributed_rl.training.rate_limiter import Ticket
+from distributed_rl.training.rate_limiter import Reservation
 
 
 class Rollout(NamedTuple):
     """What one call of a worker brings: a segment from each of its environments."""
 
-    ticket: Ticket
+    reservation: Reservation
     worker: int
     report: WorkerReport
     segments: Any
@@ -22,7 +22,7 @@ class Rollout(NamedTuple):
 class Draw:
     """The batches for one call of every rank."""
 
-    ticket: Ticket
+    reservation: Reservation
     parts: dict[Actor, Any] = dataclasses.field(default_factory=dict)
     """What each shard actor gave. Empty if the learners hold replay, and draw for themselves."""
 
@@ -50,7 +50,7 @@ class Trained(NamedTuple):
 
 
 class Cancelled(NamedTuple):
-    ticket: Ticket
+    reservation: Reservation
 
 
 class WeightsLost(NamedTuple):

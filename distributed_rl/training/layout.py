@@ -27,7 +27,7 @@ MIN_ROUNDS = 100  # in a run: with more environments, a short one would act on t
 SPARE_RING_STEPS = 50_000  # for segments that are cut short, and shards that fill unevenly
 MIN_ENVS = 16  # in all, however short the run
 MAX_DEFAULT_SHARDS = 8  # each costs the driver two calls for every draw
-# Of a run's share of a GPU, as Ray counts it. The workers have the rest, so a full card takes no
+# Of a run's share of a GPU, as Ray counts it. The workers have the rest, so a full GPU takes no
 # other run's.
 LEARNER_GPU_SHARE = 0.85
 # A CPU learner's cost for one sample, relative to a worker's cost for one step.
@@ -72,11 +72,11 @@ class Layout:
 
     def describe(self) -> str:
         envs = sum(len(worker.games) for worker in self.workers)
-        holder = f"{self.shard_actors} shard actor(s)" if self.shard_actors else "the learner"
+        place = f"{self.shard_actors} shard actor(s)" if self.shard_actors else "the learner"
         return (
             f"{len(self.workers)} worker(s) with {envs} environments, "
             f"learning on {'GPU' if self.cuda else 'CPU'}, "
-            f"replay of up to {filesize.decimal(int(self.replay_bytes))} in {holder}"
+            f"replay of up to {filesize.decimal(int(self.replay_bytes))} in {place}"
         )
 
 
@@ -128,11 +128,11 @@ def allowance(config: Config, nodes: list[Node]) -> list[Node]:
     for node in nodes:
         if cpus <= 0:
             break
-        cores, cards = min(node.cpus, cpus), min(node.gpus, gpus)
+        cores, gpu_count = min(node.cpus, cpus), min(node.gpus, gpus)
         memory = node.memory * (cores / node.cpus if node.cpus else 1)
-        gpu_memory = min(node.gpu_memory * min(cards, 1), node.free_gpu_memory)
-        allowed.append(Node(node.id, cores, cards, memory, gpu_memory))
-        cpus, gpus = cpus - cores, gpus - cards
+        gpu_memory = min(node.gpu_memory * min(gpu_count, 1), node.free_gpu_memory)
+        allowed.append(Node(node.id, cores, gpu_count, memory, gpu_memory))
+        cpus, gpus = cpus - cores, gpus - gpu_count
     return allowed
 
 
@@ -186,15 +186,15 @@ def plan_workers(
 
 
 def _has_spare_cards(config: Config, nodes: list[Node]) -> bool:
-    """Then each learner takes a whole card, and the workers share the others."""
+    """Then each learner takes a whole GPU, and the workers share the others."""
     return nodes[0].gpus >= config.learner.count + 1
 
 
 def _gpus_of_worker(config: Config, nodes: list[Node], gpu_workers: int) -> float:
     if not _has_spare_cards(config, nodes):
         return _round_down((1 - LEARNER_GPU_SHARE) * gpu_share(config) / max(gpu_workers, 1))
-    cards = sum(int(node.gpus) for node in nodes) - config.learner.count
-    most = math.ceil(gpu_workers / cards) if len(nodes) == 1 else WORKERS_PER_GPU
+    gpu_count = sum(int(node.gpus) for node in nodes) - config.learner.count
+    most = math.ceil(gpu_workers / gpu_count) if len(nodes) == 1 else WORKERS_PER_GPU
     return _round_down(1 / max(most, 1))
 
 

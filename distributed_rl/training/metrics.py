@@ -19,10 +19,10 @@ LADDER_BANDS = 8
 RESTARTED = ("worker", "shard", "learner", "env")
 
 
-def has_reached(goal: float | None, recent_returns: list[float]) -> bool:
+def has_reached(threshold: float | None, recent_returns: list[float]) -> bool:
     """Whether `stop_at_return` ends the run."""
     is_full = len(recent_returns) == RECENT_EPISODES
-    return goal is not None and is_full and bool(np.mean(recent_returns) >= goal)
+    return threshold is not None and is_full and bool(np.mean(recent_returns) >= threshold)
 
 
 class Metrics:

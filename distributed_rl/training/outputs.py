@@ -31,7 +31,7 @@ class Outputs:
             self._mirror.push()
 
     def reached(self, step: int) -> None:
-        """The step's checkpoint has every update that its steps have earned."""
+        """The step's checkpoint has every update that is due for its steps."""
         self._evaluation.offer(checkpoint.path_for(self._folder.path, step))
 
     def finish(self, row: Row | None, is_over: bool, interrupted: Callable[[], object]) -> None:

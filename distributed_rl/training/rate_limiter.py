@@ -12,7 +12,7 @@ LEAD_ROUNDS = 1.25
 
 
 @dataclasses.dataclass(eq=False, frozen=True)
-class Ticket:
+class Reservation:
     """Leave to play up to `steps`, or to make `updates`. It is committed or cancelled, once."""
 
     steps: int = 0
@@ -22,16 +22,16 @@ class Ticket:
 class RateLimiter:
     """The one owner of the counts of steps and updates.
 
-    A step counts once it is in replay. Each that comes after the warm-up earns
-    `replay.samples_per_step` samples, and the learner gets only what has been earned.
+    A step counts once it is in replay. For each one after the warm-up, the learner is due
+    `replay.samples_per_step` samples, and it gets no more than is due.
     """
 
     def __init__(self, config: Config, start: Counters) -> None:
         self._min_steps = config.replay.min_steps
         per_update = config.learner.batch_size / Fraction(str(config.replay.samples_per_step))
         self._steps_in, self._updates_out = per_update.as_integer_ratio()
-        self._earning_steps = round(start.owed_steps + start.updates * per_update)
-        self._tickets: set[Ticket] = set()
+        self._steps_after_warm_up = round(start.pending_steps + start.updates * per_update)
+        self._reservations: set[Reservation] = set()
         self.steps, self.updates = start.steps, start.updates
         self.reserved_steps = self.reserved_updates = 0
         self.warm_up_steps = self._min_steps
@@ -43,43 +43,45 @@ class RateLimiter:
 
     @property
     def updates_due(self) -> int:
-        """Earned and not yet made, reserved ones too."""
-        return max(0, self._earning_steps * self._updates_out // self._steps_in - self.updates)
+        """Allowed by the replay ratio and not yet made, reserved ones too."""
+        return max(
+            0, self._steps_after_warm_up * self._updates_out // self._steps_in - self.updates
+        )
 
     @property
-    def owed_steps(self) -> float:
+    def pending_steps(self) -> float:
         """Steps in replay whose updates are still to be made."""
-        owed = self._earning_steps * self._updates_out - self.updates * self._steps_in
-        return max(0, owed / self._updates_out)
+        pending = self._steps_after_warm_up * self._updates_out - self.updates * self._steps_in
+        return max(0, pending / self._updates_out)
 
     def is_ahead(self, round_steps: int, learning: bool) -> bool:
         """Whether workers must wait. `round_steps` is one call of each of them."""
         unlearned = max(0, self.updates_due - 1) * self.steps_per_update if learning else 0
         return self.reserved_steps + unlearned > LEAD_ROUNDS * round_steps
 
-    def reserve_steps(self, wanted: int, limit: int) -> Ticket | None:
+    def reserve_steps(self, wanted: int, limit: int) -> Reservation | None:
         """As many of `wanted` as keep the run within `limit` steps."""
         steps = min(wanted, limit - self.steps - self.reserved_steps)
-        return self._open(Ticket(steps=steps)) if steps > 0 else None
+        return self._open(Reservation(steps=steps)) if steps > 0 else None
 
-    def reserve_updates(self, wanted: int) -> Ticket | None:
+    def reserve_updates(self, wanted: int) -> Reservation | None:
         updates = min(wanted, self.updates_due - self.reserved_updates)
-        return self._open(Ticket(updates=updates)) if updates > 0 else None
+        return self._open(Reservation(updates=updates)) if updates > 0 else None
 
-    def commit(self, ticket: Ticket, steps: int = 0) -> None:
-        """Counts the ticket's updates, or the `steps` that it brought."""
-        assert steps <= ticket.steps
-        self.cancel(ticket)
+    def commit(self, reservation: Reservation, steps: int = 0) -> None:
+        """Counts the reservation's updates, or the `steps` that it brought."""
+        assert steps <= reservation.steps
+        self.cancel(reservation)
         warming = min(steps, self.warm_up_steps)
         self.warm_up_steps -= warming
-        self._earning_steps += steps - warming
+        self._steps_after_warm_up += steps - warming
         self.steps += steps
-        self.updates += ticket.updates
+        self.updates += reservation.updates
 
-    def cancel(self, ticket: Ticket) -> None:
-        self._tickets.remove(ticket)
-        self.reserved_steps -= ticket.steps
-        self.reserved_updates -= ticket.updates
+    def cancel(self, reservation: Reservation) -> None:
+        self._reservations.remove(reservation)
+        self.reserved_steps -= reservation.steps
+        self.reserved_updates -= reservation.updates
 
     def roll_back(self, updates: int) -> None:
         """The learner starts again from this many updates. The later ones are due once more."""
@@ -89,8 +91,8 @@ class RateLimiter:
         """After replay was loaded or lost: if that is too little, it warms up again."""
         self.warm_up_steps = max(0, self._min_steps - steps)
 
-    def _open(self, ticket: Ticket) -> Ticket:
-        self._tickets.add(ticket)
-        self.reserved_steps += ticket.steps
-        self.reserved_updates += ticket.updates
-        return ticket
+    def _open(self, reservation: Reservation) -> Reservation:
+        self._reservations.add(reservation)
+        self.reserved_steps += reservation.steps
+        self.reserved_updates += reservation.updates
+        return reservation

@@ -9,10 +9,11 @@ from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.errors import InputError
 from distributed_rl.games import is_held_out
-from distributed_rl.runs import artifacts, checkpoint, files
+from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.checkpoint import Checkpoint, Counters
 from distributed_rl.runs.folder import RunFolder
-from distributed_rl.runs.settings import check_resumable
+from distributed_rl.runs.lookup import find_checkpoint
+from distributed_rl.runs.run_config import check_resumable
 from distributed_rl.runs.storage import Snapshot
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def start(config: Config, folder: RunFolder) -> tuple[Start, Spec]:
         spec = describe(config.games, config.env)
         return Start(config, folder, Counters(), config.games, Snapshot(0)), spec
 
-    parent = checkpoint.read(artifacts.resolve(config.init_from))
+    parent = checkpoint.read(find_checkpoint(config.init_from))
     spec = _spec_that_fits(parent, config, f"init_from={config.init_from}")
     if config.env.frame_stack not in (None, spec.stack):
         raise InputError(f"init_from={config.init_from} needs --env.frame_stack={spec.stack}")

@@ -15,7 +15,7 @@ from distributed_rl.replay.batch import to_numpy
 from distributed_rl.replay.sequences import shard_for
 from distributed_rl.replay.shard import Shard
 from distributed_rl.runs.checkpoint import Checkpoint, Counters
-from distributed_rl.runs.settings import resolve
+from distributed_rl.runs.run_config import config_of_run
 from tests.agent.examples import CPU, ON_GPU, fed
 
 pytestmark = ON_GPU
@@ -37,7 +37,7 @@ def one_nccl_rank(tmp_path, monkeypatch):
 
 def played(preset, **settings):
     """A round of Breakout, from a worker on the GPU."""
-    config = resolve([preset, {"games": "breakout"}, settings])
+    config = config_of_run([preset, {"games": "breakout"}, settings])
     spec = describe(config.games, config.env)
     worker = Worker(config, spec, config.games * 16, np.random.SeedSequence(0), GPU, threads=2)
     return config, spec, worker.collect(np.ones(16), 10**9, 0, None)[1]

@@ -12,7 +12,7 @@ from distributed_rl.agent.lstm import Lstm
 from distributed_rl.agent.unroll import loss_of, transitions
 from distributed_rl.envs.spec import describe
 from distributed_rl.replay.sequences import SequenceShard
-from distributed_rl.runs.settings import resolve
+from distributed_rl.runs.run_config import config_of_run
 from tests.agent.examples import CPU, MUNCHAUSEN
 from tests.own_envs import Auction, Chain, Robot
 
@@ -63,7 +63,7 @@ def test_the_lstm_and_its_gradients_equal_torchs_run_on_each_episode_alone():
 
 def played(monkeypatch, *sources):
     """A learner whose shard has three rounds played with its weights, and their Q-values."""
-    config = resolve(["r2d2", SMALL, *sources])
+    config = config_of_run(["r2d2", SMALL, *sources])
     spec, acted_on, choose = describe(config.games, config.env), [], worker.epsilon_greedy
     monkeypatch.setattr(worker, "epsilon_greedy", lambda q, *a: acted_on.append(q) or choose(q, *a))
     learner = Learner(config, spec, CPU, SequenceShard(config, spec, 1000, CPU))
@@ -143,7 +143,7 @@ def test_every_variant_learns_with_memory(settings, monkeypatch):
 
 def test_a_batch_is_fitted_to_whole_sequences_and_one_that_is_not_is_refused():
     settings = {"games": Chain, "replay.sequence_steps": 7, "learner.count": 3}
-    assert resolve(["r2d2", settings]).learner.batch_size % 21 == 0
-    assert resolve(["r2d2", "debug"]).draws_per_learner == 1
+    assert config_of_run(["r2d2", settings]).learner.batch_size % 21 == 0
+    assert config_of_run(["r2d2", "debug"]).draws_per_learner == 1
     with pytest.raises(InputError, match="multiple of 21"):
-        resolve(["r2d2", settings, {"learner.batch_size": 60}])
+        config_of_run(["r2d2", settings, {"learner.batch_size": 60}])

@@ -9,7 +9,7 @@ from ale_py.vector_env import AtariVectorEnv
 from distributed_rl.agent import exploration
 from distributed_rl.agent.learner import Learner
 from distributed_rl.agent.worker import Worker
-from distributed_rl.envs.spec import describe, open_batch
+from distributed_rl.envs.spec import describe, open_vector_env
 from distributed_rl.replay.segments import BLANK
 
 CPU = torch.device("cpu")
@@ -86,7 +86,7 @@ def test_each_game_is_played_with_its_own_moves_in_two_groups(configure):
 def test_the_full_action_set_of_skiing_maps_to_the_right_moves(configure):
     config = configure({"env.full_action_space": True, "env.grayscale": False}, games="skiing")
     spec = describe(config.games, config.env)
-    batch = open_batch("skiing", config.env, spec, np.array([0]), threads=1)
+    batch = open_vector_env("skiing", config.env, spec, np.array([0]), threads=1)
     assert list(batch.legal.nonzero()[0]) == [0, 2, 3, 4, 5, 6, 7, 8, 9]
     batch.recv()
     batch.send(np.array([17]))  # would hang the emulator if it were passed on

@@ -1,7 +1,7 @@
 import pytest
 
+from distributed_rl.baselines.baseline import measure
 from distributed_rl.baselines.experiment import Experiment
-from distributed_rl.baselines.run import measure
 from distributed_rl.baselines.settings import resolve
 from distributed_rl.baselines.trial import Trial
 from tests.baselines import toy_envs  # noqa: F401  (registers them)

@@ -5,7 +5,7 @@ import logging
 import gymnasium
 import pytest
 
-from distributed_rl.baselines import tasks
+from distributed_rl.baselines import trial_tasks
 from distributed_rl.errors import InputError
 from tests.baselines.toy_envs import Endless
 
@@ -24,27 +24,27 @@ def test_results_do_not_depend_on_how_the_work_is_spread(figures, monkeypatch, s
 
     here = run()
     assert run(ray="always") == here
-    monkeypatch.setattr(tasks, "TASKS_PER_CPU", 1)
+    monkeypatch.setattr(trial_tasks, "TASKS_PER_CPU", 1)
     assert run(ray="always") == here
     assert run(seed=1) != here
 
 
 def test_work_that_moves_to_ray_midway_gives_the_same_results(figures, monkeypatch):
     here, moved = figures("sarsa", seeds=9), []
-    run, on_ray, calls = tasks.Trial.run, tasks._run_on_ray, iter(range(100))
+    run, on_ray, calls = trial_tasks.Trial.run, trial_tasks._run_on_ray, iter(range(100))
     monkeypatch.setattr(
-        tasks.Trial, "run", lambda self, deadline: run(self, 1e99 * (next(calls) < 5))
+        trial_tasks.Trial, "run", lambda self, deadline: run(self, 1e99 * (next(calls) < 5))
     )
     monkeypatch.setattr(
-        tasks, "_run_on_ray", lambda *given: moved.append(given[1]) or on_ray(*given)
+        trial_tasks, "_run_on_ray", lambda *given: moved.append(given[1]) or on_ray(*given)
     )
     assert figures("sarsa", seeds=9, ray="auto") == here
     assert [seed for _, seed in moved[0]] == [4, 5, 6, 7, 8]
 
 
 def test_a_thousand_seeds_make_a_few_tasks(figures, caplog, monkeypatch):
-    monkeypatch.setattr(tasks.logger, "handlers", [caplog.handler])
-    with caplog.at_level(logging.INFO, tasks.logger.name):
+    monkeypatch.setattr(trial_tasks.logger, "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO, trial_tasks.logger.name):
         result = figures("q_learning", seeds=1000, episodes=20, ray="always")["q_learning"]
     runs, batches, cpus = caplog.records[0].args
     assert runs == 1000 and batches <= 4 * cpus

@@ -14,6 +14,7 @@ import pytest
 
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint
 from distributed_rl.signals import signals
 from tests.faults import refusing_proxy, subreaper, survivors
 from tests.made_up import scored_run
@@ -113,7 +114,7 @@ def test_closing_the_terminal_saves_a_damaged_run_that_has_a_long_tmpdir(tmp_pat
         os.close(screen)
 
     assert process.wait(120) == 128 + signal.SIGHUP
-    steps = checkpoint.read(checkpoint.find(run.path)).counters.steps
+    steps = checkpoint.read(find_checkpoint(run.path)).counters.steps
     assert steps == run.last_row()["global_step"]
     assert list((run.path / "replay").rglob("*.safetensors"))
     assert (run.path / "damaged.jsonl").read_text() == "garbage\n"

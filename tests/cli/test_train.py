@@ -15,6 +15,7 @@ import pytest
 from distributed_rl.cli.main import COMMANDS, main
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint
 
 DRL = [sys.executable, "-m", "distributed_rl"]
 
@@ -95,7 +96,7 @@ def test_a_run_stays_on_loopback_and_a_signal_checkpoints_it(tmp_path, number):
     assert not any("dashboard.py" in command for command in commands)  # it queries cloud metadata
     assert process.returncode == 128 + number, errors
     result = json.loads(output)
-    assert checkpoint.read(checkpoint.find(tmp_path)).counters.steps == result["steps"] > 0
+    assert checkpoint.read(find_checkpoint(tmp_path)).counters.steps == result["steps"] > 0
     assert RunFolder(tmp_path).rows()[-1]["global_step"] == result["steps"]
     assert "sticky 0.25" in errors and "Traceback" not in errors and "Warning" not in errors
     assert not re.search(r"\.cc:\d+|\bINFO\b|A\.L\.E", errors)  # Ray's and the emulator's banners

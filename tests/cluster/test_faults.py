@@ -20,8 +20,9 @@ from benchmarks.stalls import stalls
 from distributed_rl import ray_private, ray_session, train
 from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint
+from distributed_rl.runs.lookup import find_checkpoint
 from distributed_rl.training.ray_fleet import RayFleet
-from distributed_rl.training.shards import Shards
+from distributed_rl.training.shard_pool import ShardPool
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +83,7 @@ def nodes_holding(reference):
 @pytest.fixture(scope="module")
 def watched_run(cluster, tmp_path_factory):
     """Notes where rollouts are as the driver hands them on."""
-    run_dir, holders, offer = tmp_path_factory.mktemp("run"), [], Shards.offer
+    run_dir, holders, offer = tmp_path_factory.mktemp("run"), [], ShardPool.offer
 
     def watched_offer(shards, rollout):
         if len(holders) < 20:
@@ -91,7 +92,7 @@ def watched_run(cluster, tmp_path_factory):
             assert ray.get_runtime_context().get_node_id() == cluster.nodes.head_node.node_id
         offer(shards, rollout)
 
-    with mock.patch.object(Shards, "offer", watched_offer):
+    with mock.patch.object(ShardPool, "offer", watched_offer):
         measured = coordinator.measure(cluster, run_dir, workers=1, seconds=1, save_replay=False)
     return SimpleNamespace(holders=holders, measured=measured)
 
@@ -119,7 +120,7 @@ def test_two_learners_on_two_nodes_survive_the_loss_of_one(cluster, run_dir, pla
         ranks[1][0].kill()
         driver.until_learning(restarts_learner=1)
         assert driver.stop() == 128 + signal.SIGTERM, driver.log
-    saved = checkpoint.read(checkpoint.find(run_dir), training_state=True)
+    saved = checkpoint.read(find_checkpoint(run_dir), training_state=True)
     assert saved.counters.updates >= driver.row["updates"]
     assert "refilling" not in driver.log
     assert saved.counters.restarts == {"learner": 1}

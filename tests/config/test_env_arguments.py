@@ -10,7 +10,7 @@ from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
 from distributed_rl.jobs import sweep
 from distributed_rl.runs import checkpoint, experiments
-from distributed_rl.runs.settings import resolve
+from distributed_rl.runs.run_config import config_of_run
 from tests.made_up import scored_run
 from tests.own_envs import Counter, Scaled
 
@@ -52,7 +52,7 @@ def test_values_survive_flags_files_and_checkpoints(printed, tmp_path):
     for config in (
         loading.load(Config, [file]),
         checkpoint.latest_record(run).config,
-        resolve([{"run_dir": run, "env": env}]),
+        config_of_run([{"run_dir": run, "env": env}]),
     ):
         assert repr(config.env.arguments) == repr(env)
 
@@ -75,7 +75,7 @@ def test_arguments_stack_one_by_one_in_training_and_in_evaluation(tmp_path):
 def test_a_resume_cannot_add_an_argument(tmp_path):
     run = scored_run(tmp_path / "run", {GAME: []})
     with pytest.raises(InputError, match=r"cannot change env.kwargs.length \(unset → 3\)"):
-        resolve([{"run_dir": run, "env.kwargs.length": 3}])
+        config_of_run([{"run_dir": run, "env.kwargs.length": 3}])
 
 
 def test_both_are_axes_of_a_sweep_and_tell_its_experiments_apart(monkeypatch, tmp_path):
@@ -102,7 +102,7 @@ def test_both_are_axes_of_a_sweep_and_tell_its_experiments_apart(monkeypatch, tm
             last.settings
         )
     configs = {trial.run_dir: trial.config for trial in result.trials[::2]}
-    configs[tmp_path / "plain"] = resolve([{"games": GAME}])
+    configs[tmp_path / "plain"] = config_of_run([{"games": GAME}])
     assert [each.label for each in experiments.group(configs)] == [
         f"env.kwargs.size={size}" for size in ("1+2", 7, "unset")
     ]

@@ -13,8 +13,9 @@ from distributed_rl.jobs.sweep import sweep
 from distributed_rl.reporting.reading import read_all
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint
 from distributed_rl.runs.mirror import Mirror
-from distributed_rl.runs.settings import resolve
+from distributed_rl.runs.run_config import config_of_run
 from tests.made_up import scored_run
 
 
@@ -25,7 +26,7 @@ def run(tmp_path):
 
 def rewrite(run, version, section, values, without=()):
     """Makes the run one that was stored in that version, with those values."""
-    file = checkpoint.find(run) / checkpoint.RECORD_FILE
+    file = find_checkpoint(run) / checkpoint.RECORD_FILE
     record = json.loads(file.read_text()) | {"format_version": version}
     record["config"][section] |= values
     for name in without:
@@ -39,14 +40,14 @@ def as_each_reader_sees_it(run):
     url = f"file://{run.parents[1]}/mirror"
     Mirror(RunFolder(run), url).close()
     configs = [
-        checkpoint.read(checkpoint.find(run)).config,
-        resolve([{"run_dir": run}]),
-        resolve([{"mirror": url}]),
+        checkpoint.read(find_checkpoint(run)).config,
+        config_of_run([{"run_dir": run}]),
+        config_of_run([{"mirror": url}]),
         read_all([run])[0][run].config,
         sweep(run_dir=run.parent, dry_run=True).trials[0].config,
     ]
     shutil.rmtree(run / "checkpoints")  # config.yaml must do alone
-    return [*configs, resolve([{"run_dir": run}]), read_all([run])[0][run].config]
+    return [*configs, config_of_run([{"run_dir": run}]), read_all([run])[0][run].config]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_the_old_default_period_is_unset_in_a_stored_file_but_not_in_a_users_own
     (file := tmp_path / "my.yaml").write_text("checkpoint:\n  period_minutes: 5.0\n")
 
     assert loading.read_stored(file.read_bytes(), file) == {}
-    assert resolve([file]).checkpoint.period_minutes == 5
+    assert config_of_run([file]).checkpoint.period_minutes == 5
 
 
 @pytest.mark.parametrize("version", [1, migration.FORMAT_VERSION])
@@ -78,15 +79,15 @@ def test_a_renamed_setting_migrates(run, monkeypatch, version):
 
     assert {config.learner.lr for config in as_each_reader_sees_it(run)} == {0.125}
     if version > 1:
-        assert resolve([run / "config.yaml"]).learner.lr == 0.125
+        assert config_of_run([run / "config.yaml"]).learner.lr == 0.125
 
 
 def test_a_stored_file_states_its_version_and_a_later_one_is_refused(run):
     file = run / "config.yaml"
     assert file.read_text().startswith("# format_version: 2\n")
-    assert resolve([file]) == checkpoint.read(checkpoint.find(run)).config
+    assert config_of_run([file]) == checkpoint.read(find_checkpoint(run)).config
 
     file.write_text("# format_version: 99\nnew_setting: 1\n")
     for source in file, {"run_dir": run}:
         with pytest.raises(InputError, match=r"format version 99.*upgrade"):
-            resolve([source])
+            config_of_run([source])

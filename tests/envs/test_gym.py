@@ -12,11 +12,11 @@ from gymnasium import spaces
 from ray import cloudpickle
 
 from distributed_rl import games
-from distributed_rl.envs import gym_batch
+from distributed_rl.envs import gym_vector
 from distributed_rl.envs.actions import Actions
 from distributed_rl.envs.gym import GymGame
 from distributed_rl.envs.probe import probe
-from distributed_rl.envs.spec import describe, open_batch
+from distributed_rl.envs.spec import describe, open_vector_env
 from distributed_rl.errors import BadDataError, InputError
 from tests import own_envs
 from tests.own_envs import Counter, Gives, Scaled
@@ -146,7 +146,7 @@ def test_environments_that_overlap_are_all_in_their_step_at_once(configure, monk
     monkeypatch.setattr(own_envs.Meets, "barrier", threading.Barrier(6))
     config = configure(games=own_envs.Meets)
     spec = describe(config.games, config.env)
-    batch = open_batch(config.games[0], config.env, spec, np.arange(6), overlap=True)
+    batch = open_vector_env(config.games[0], config.env, spec, np.arange(6), overlap=True)
     for count in range(5):
         tick = batch.recv()
         assert tick.frame.ravel().tolist() == [count] * 6 and not tick.error.any()
@@ -162,7 +162,7 @@ def test_a_wait_is_measured_as_one(configure):
 
 @pytest.mark.parametrize("refusals", [3, 99])
 def test_a_simulator_that_is_away_is_tried_again_but_not_for_ever(configure, monkeypatch, refusals):
-    monkeypatch.setattr(gym_batch, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(gym_vector, "FIRST_PAUSE_SECONDS", 0)
     config, attempts = configure(games=Counter), itertools.count()
 
     def connect(seed):
@@ -170,14 +170,14 @@ def test_a_simulator_that_is_away_is_tried_again_but_not_for_ever(configure, mon
             raise ConnectionRefusedError("not yet")
         return GymGame(config.games[0], config.env, seed)
 
-    env = gym_batch.Restarting(connect, seed=0)
-    if refusals < gym_batch.MAX_FAILURES:
+    env = gym_vector.Restarting(connect, seed=0)
+    if refusals < gym_vector.MAX_FAILURES:
         assert env.advance(0)[0] == [0] and env.error == "ConnectionRefusedError: not yet"
         assert env.advance(0)[0] == [1] and env.error is None
     else:
         with pytest.raises(ConnectionRefusedError):
             env.advance(0)
-        assert next(attempts) == gym_batch.MAX_FAILURES
+        assert next(attempts) == gym_vector.MAX_FAILURES
 
 
 def test_an_id_goes_before_a_class_of_its_name_and_classes_differ_by_module(configure, monkeypatch):

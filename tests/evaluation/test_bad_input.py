@@ -5,6 +5,7 @@ import pytest
 from distributed_rl import ray_session
 from distributed_rl.cli.main import main
 from distributed_rl.runs import checkpoint
+from distributed_rl.runs.lookup import find_checkpoint
 
 
 @pytest.fixture
@@ -56,14 +57,14 @@ def test_a_wrong_setting_is_named(make_run, refusal, command, message):
 def test_a_wrong_checkpoint_is_named(make_run, refusal, tmp_path):
     run = make_run(games="CartPole-v1")
     assert "does not exist" in refusal("eval", tmp_path / "missing")
-    assert "holds no checkpoint" in refusal("eval", checkpoint.find(run).parent)
+    assert "holds no checkpoint" in refusal("eval", find_checkpoint(run).parent)
     assert "a folder of runs" in refusal("watch", tmp_path)
     assert "named twice" in refusal("eval", tmp_path, run)
     assert "cannot play pong" in refusal("eval", run, "--games=pong")
     assert "cannot play Acrobot-v1" in refusal("eval", run, "--games=Acrobot-v1")
-    assert "named twice" in refusal("eval", run, checkpoint.find(run))
+    assert "named twice" in refusal("eval", run, find_checkpoint(run))
 
-    record = checkpoint.find(run) / checkpoint.RECORD_FILE
+    record = find_checkpoint(run) / checkpoint.RECORD_FILE
     edited = json.loads(record.read_text())
     edited["config"]["network"]["hidden"] = 7
     record.write_text(json.dumps(edited))

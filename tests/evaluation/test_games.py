@@ -7,9 +7,9 @@ from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
-from distributed_rl.envs.atari import AtariBatch
+from distributed_rl.envs.atari import AtariVector
 from distributed_rl.envs.single import AtariGame
-from distributed_rl.envs.spec import describe, open_batch
+from distributed_rl.envs.spec import describe, open_vector_env
 from distributed_rl.evaluation.play import Episode, Rules, episode_seeds, play
 
 gymnasium.register_envs(ale_py)
@@ -59,7 +59,7 @@ def test_a_game_shows_the_frames_of_gymnasiums_wrappers(game, options, grey):
 
 def test_evaluation_sees_the_frames_that_training_saw():
     protocol = EnvConfig(sticky_actions=0)
-    single, batch = AtariGame("qbert", protocol, 0), AtariBatch("qbert", protocol, np.zeros(1), 1)
+    single, batch = AtariGame("qbert", protocol, 0), AtariVector("qbert", protocol, np.zeros(1), 1)
     assert np.array_equal(single.legal, batch.legal)
     assert np.array_equal(single.reset(), batch.recv().frame[0])
     for move in np.random.default_rng(0).choice(list(single.names), 200):
@@ -69,7 +69,7 @@ def test_evaluation_sees_the_frames_that_training_saw():
 
 def test_a_mode_can_be_trained_on_through_lost_lives_and_resets():
     protocol, game = EnvConfig(), "breakout:mode=4"
-    batch = open_batch(game, protocol, describe([game], protocol), np.array([0]))
+    batch = open_vector_env(game, protocol, describe([game], protocol), np.array([0]))
     lost, ends = 0, 0
     while ends < 2:
         tick = batch.recv()

@@ -14,13 +14,13 @@ from gymnasium.wrappers import FrameStackObservation
 from distributed_rl import InputError, evaluate, load_policy, report
 from distributed_rl.cli.main import main
 from distributed_rl.envs.spec import open_game
-from distributed_rl.evaluation import run as evaluation
+from distributed_rl.evaluation import evaluate as evaluation
 from distributed_rl.evaluation.play import Episode, Player, Rules, play
 from distributed_rl.evaluation.policy import Greedy, Policy
-from distributed_rl.results import export
+from distributed_rl.results import publishing
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
-from distributed_rl.runs.settings import resolve
+from distributed_rl.runs.run_config import config_of_run
 from distributed_rl.training import resume
 from tests import own_envs
 from tests.made_up import Page
@@ -138,7 +138,8 @@ def test_info_gives_means_and_a_success_rate_everywhere(make_run, tmp_path, caps
     assert figures["info"] == {"count": 1, "is_success": rate}
     assert figures["random"]["success_rate"] == figures["random"]["mean"]
     assert (
-        export.metrics(result).items() >= {"eval/success_rate": rate, "eval/info/count": 1}.items()
+        publishing.metrics(result).items()
+        >= {"eval/success_rate": rate, "eval/info/count": 1}.items()
     )
     assert only_game(evaluate(run, episodes=40, epsilon=0.5)) == figures  # from the record
 
@@ -186,7 +187,7 @@ def test_a_game_that_only_a_notebook_knew_is_explained_and_can_move_to_a_module(
     del gymnasium.registry["Counter"]
     with pytest.raises(InputError, match=r"script or notebook.*module:Counter"):
         evaluate(run)
-    assert resolve([{"run_dir": run, "games": Counter}]).games == [COUNTER]
+    assert config_of_run([{"run_dir": run, "games": Counter}]).games == [COUNTER]
     for game in COUNTER, Counter:
         figures = only_game(evaluate(run, games=game, episodes=1, epsilon=0))
         assert (figures["mean"], figures["held_out"]) == (5, False)

@@ -13,10 +13,11 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 from distributed_rl import InputError, RunError, evaluate, load_policy, ray_session, report, train
 from distributed_rl.cli.main import main
+from distributed_rl.evaluation.episode_tasks import Tasks
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
-from distributed_rl.evaluation.tasks import Tasks
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint
 from tests.made_up import Page
 
 pytestmark = pytest.mark.usefixtures("local_ray")
@@ -226,7 +227,7 @@ def test_all_checkpoints_line_up_over_the_seeds(make_run, tmp_path, capsys):
 
 
 def test_a_result_that_cannot_be_kept_is_still_returned(make_run, tmp_path):
-    alone = shutil.copytree(checkpoint.find(make_run(games=SEEN, always=2)), tmp_path / "alone")
+    alone = shutil.copytree(find_checkpoint(make_run(games=SEEN, always=2)), tmp_path / "alone")
     (alone / "eval").touch()
     assert evaluate(alone, episodes=1, epsilon=0)["games"][SEEN]["mean"] == 3
 
@@ -242,7 +243,7 @@ def periodic(make_run, steps, **settings):
     """Evaluation as a resume finds it, with checkpoints waiting."""
     for step, action in steps:
         run = make_run(step=step, always=action, **{"eval.period_steps": 100}, **settings)
-    config = checkpoint.read(checkpoint.find(run)).config
+    config = checkpoint.read(find_checkpoint(run)).config
     return PeriodicEvaluation(config, RunFolder(run), step + 1), run
 
 
@@ -342,7 +343,7 @@ def test_transfer_sets_four_policies_side_by_side(make_run, tmp_path, capsys):
     assert means == {"zero_shot": 100, "fine_tuned": 900, "scratch": 900}
 
     tuned, scratch = (
-        checkpoint.read(checkpoint.find(path)) for path in sorted(run.glob("transfer/*/*/*-seed-0"))
+        checkpoint.read(find_checkpoint(path)) for path in sorted(run.glob("transfer/*/*/*-seed-0"))
     )
     assert (tuned.trained_on, scratch.trained_on) == ([SEEN, UNSEEN], [UNSEEN])
     assert tuned.counters.steps == scratch.counters.steps == 2000

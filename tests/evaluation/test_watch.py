@@ -10,13 +10,14 @@ from distributed_rl.evaluation.play import Episode, Rules, episode_seeds, play
 from distributed_rl.evaluation.policy import Greedy
 from distributed_rl.evaluation.watch import watch
 from distributed_rl.runs import checkpoint
+from distributed_rl.runs.lookup import find_checkpoint
 
 
 def test_an_mp4_shows_evaluations_first_episode_in_colour(make_run, capsys):
     run = make_run(games="asterix", **{"env.max_frames": 400})
     assert main(["watch", str(run), "--epsilon=0.5", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    saved, episode = checkpoint.read(checkpoint.find(run)), Episode("asterix", *episode_seeds(0, 1))
+    saved, episode = checkpoint.read(find_checkpoint(run)), Episode("asterix", *episode_seeds(0, 1))
     ((_, outcome),) = play([episode], Rules(saved.config.env, saved.spec, 0.5), Greedy(saved))
     assert (result["score"], result["steps"], result["ended"]) == (outcome.score, 100, True)
 

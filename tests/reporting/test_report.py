@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from distributed_rl.baselines.run import baseline
+from distributed_rl.baselines.baseline import baseline
 from distributed_rl.cli.main import main
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.reporting import charts, curves, reading
-from distributed_rl.reporting import run as report_module
+from distributed_rl.reporting import report as report_module
 from distributed_rl.reporting.curves import Curve, Seed
-from distributed_rl.reporting.run import report
+from distributed_rl.reporting.report import report
 from distributed_rl.runs.folder import RunFolder
 from tests.made_up import Page, scored_run
 
@@ -188,7 +188,7 @@ def test_the_answer_comes_first_and_everything_is_exported(tmp_path, drawn):
 
 
 def test_a_report_needs_neither_torch_nor_ray():
-    code = "import sys, distributed_rl.reporting.run; print({'torch', 'ray'} & {*sys.modules})"
+    code = "import sys, distributed_rl.reporting.report; print({'torch', 'ray'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -14,6 +14,7 @@ from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint, files
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint
 from distributed_rl.training.resume import latest_whole_checkpoint
 from tests.faults import full_disk
 
@@ -50,7 +51,7 @@ def save(configure, tmp_path):
 
 def test_a_run_folder_means_its_latest_checkpoint(save, tmp_path, configure):
     save(9), save(10)
-    saved = checkpoint.read(checkpoint.find(tmp_path))
+    saved = checkpoint.read(find_checkpoint(tmp_path))
     assert (saved.counters.steps, saved.config, saved.spec.frame_shape) == (10, configure(), (4,))
     assert (saved.network["weight"] == 10).all() and saved.network["count"].shape == ()
 
@@ -72,7 +73,7 @@ def test_a_kill_during_a_write_leaves_no_half_checkpoint(save, tmp_path):
     )
     killed = subprocess.run([sys.executable, "-c", script, checkpoint.path_for(tmp_path, 2)])
     assert killed.returncode == -signal.SIGKILL
-    assert checkpoint.find(tmp_path).name == "step-1"
+    assert find_checkpoint(tmp_path).name == "step-1"
     assert checkpoint.read(save(2)).counters.steps == 2
 
 
@@ -143,7 +144,7 @@ def test_a_kill_at_any_call_of_a_replacement_leaves_the_old_folder_or_the_new(tm
             (run / name / file).write_text("old")
         status = subprocess.call([sys.executable, "-c", REPLACE_AND_DIE, run / name, str(call)])
 
-        path = checkpoint.find(run / name if name == "best" else run)
+        path = find_checkpoint(run / name if name == "best" else run)
         assert path == run / name
         [content] = {(path / file).read_text() for file in ("checkpoint.json", "weights")}
         found.append(content)

@@ -4,7 +4,7 @@ import pytest
 
 from distributed_rl import InputError, ray_session, sweep, train
 from distributed_rl.config import loading
-from distributed_rl.runs.settings import resolve
+from distributed_rl.runs.run_config import config_of_run
 from tests.made_up import scored_run
 
 CARTPOLE = {"games": "CartPole-v1"}
@@ -58,7 +58,9 @@ def test_a_later_source_may_set_an_earlier_choice_aside_but_not_the_other_way_ro
 
 
 def test_nor_is_one_in_a_printed_file_or_in_a_preset_that_a_file_extends(tmp_path):
-    (tmp_path / "printed.yaml").write_text(loading.to_yaml(resolve(["apex", "debug", CARTPOLE])))
+    (tmp_path / "printed.yaml").write_text(
+        loading.to_yaml(config_of_run(["apex", "debug", CARTPOLE]))
+    )
     (tmp_path / "mine.yaml").write_text(
         "extends: debug\ngames: CartPole-v1\nexploration.kind: ladder"
     )

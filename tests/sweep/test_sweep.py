@@ -7,12 +7,13 @@ import time
 import pytest
 
 from distributed_rl.cli.main import main
-from distributed_rl.config.sweep import grid
+from distributed_rl.config.grid import grid
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
 from distributed_rl.jobs.sweep import _conclude, deal_nodes, share_out, sweep
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint
 from distributed_rl.training.nodes import Node
 from tests.made_up import scored_run
 
@@ -142,9 +143,11 @@ def test_a_run_is_not_finished_until_its_last_checkpoint_is_scored(tmp_path):
     assert sweep(run_dir="s", dry_run=True).trials[0].status == "finished"
 
 
-@pytest.mark.parametrize(("owed_steps", "status"), [(15.5, "finished"), (16, "waiting")])
-def test_a_run_is_not_finished_while_it_owes_an_update(configure, owed_steps, status):
-    saved_run(configure("debug"), steps=2000, owed_steps=owed_steps)  # an update every 16 steps
+@pytest.mark.parametrize(("pending_steps", "status"), [(15.5, "finished"), (16, "waiting")])
+def test_a_run_is_not_finished_while_it_owes_an_update(configure, pending_steps, status):
+    saved_run(
+        configure("debug"), steps=2000, pending_steps=pending_steps
+    )  # an update every 16 steps
 
     assert sweep("debug", run_dir="s", dry_run=True).trials[0].status == status
 
@@ -171,7 +174,7 @@ def test_damage_in_a_run_is_named_and_holds_up_no_sweep(configure, capsys):
     ("counters", "is_kept"),
     [
         ({"steps": 500, "seconds": 60}, True),
-        ({"steps": 2000, "seconds": 60, "owed_steps": 16}, True),
+        ({"steps": 2000, "seconds": 60, "pending_steps": 16}, True),
         ({"steps": 2000}, False),
         ({"steps": 500, "recent_returns": [3] * 50}, False),
     ],
@@ -202,7 +205,7 @@ def test_ctrl_c_checkpoints_and_the_next_sweep_finishes_what_is_missing(tmp_path
     assert process.returncode == 130
     assert [trial["status"] for trial in trials] == ["stopped", "waiting"]
     before = run.rows()
-    step = checkpoint.read(checkpoint.find(run.path)).counters.steps
+    step = checkpoint.read(find_checkpoint(run.path)).counters.steps
     assert step == before[-1]["global_step"]
     assert (run.path / "replay").is_dir()
 

@@ -11,10 +11,11 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from distributed_rl.config.loading import PRESETS
 from distributed_rl.errors import InputError
-from distributed_rl.runs import artifacts, checkpoint
+from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
-from distributed_rl.runs.settings import resolve
-from distributed_rl.training.run import train
+from distributed_rl.runs.lookup import find_checkpoint
+from distributed_rl.runs.run_config import config_of_run
+from distributed_rl.training.train import train
 
 SETTINGS = {
     "games": "CartPole-v1",
@@ -28,7 +29,9 @@ SETTINGS = {
 
 def resolve_elsewhere(reference):
     """In a new process, since the client keeps its server and login for life."""
-    script = "import sys; from distributed_rl.runs.artifacts import *; print(resolve(sys.argv[1]))"
+    script = (
+        "import sys; from distributed_rl.runs.artifacts import *; print(config_of_run(sys.argv[1]))"
+    )
     return subprocess.run([sys.executable, "-c", script, reference], capture_output=True, text=True)
 
 
@@ -80,7 +83,7 @@ def test_an_artifact_with_no_login_is_an_input_error_and_no_prompt():
 
 def test_a_missing_folder_is_not_taken_for_an_artifact():
     with pytest.raises(InputError, match="runs/nothing does not exist"):
-        artifacts.resolve("runs/nothing")
+        find_checkpoint("runs/nothing")
 
 
 def test_drl_train_takes_what_wandb_agent_makes_of_the_sweep_file():
@@ -92,6 +95,6 @@ def test_drl_train_takes_what_wandb_agent_makes_of_the_sweep_file():
 
     printed = yaml.safe_load(subprocess.check_output([*command, "--print_config"]))
 
-    config = resolve([printed])
+    config = config_of_run([printed])
     assert (config.learner.lr, config.learner.max_grad_norm) == (5e-5, None)
     assert (config.network.layer_norm, config.run_dir) == (False, None)

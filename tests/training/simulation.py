@@ -17,7 +17,7 @@ import random
 import sys
 
 from distributed_rl.agent.learner import LearnerReport
-from distributed_rl.agent.worker import Episode, Unfinished, WorkerReport
+from distributed_rl.agent.worker import TrainingEpisode, Unfinished, WorkerReport
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
@@ -283,7 +283,7 @@ class Simulation:
             min(self.config.segment_steps, steps - i * self.config.segment_steps)
             for i in range(count)
         ]
-        episodes = [Episode("game", process.history % 100, steps, 0.0)]
+        episodes = [TrainingEpisode("game", process.history % 100, steps, 0.0)]
         report = WorkerReport(steps, count, episodes, float(epsilon[0]), version, 0.0)
         segments = [(size, hash((process.history, i))) for i, size in enumerate(sizes)]
         return report, Rollout(next(self.disk.rollouts), steps, segments)
@@ -443,9 +443,11 @@ class Simulation:
         round_steps = len(workers.plans) * len(workers.plans[0].games) * self.config.segment_steps
         self.most_updates = max(self.most_updates, limiter.updates)
         # Updates that were made once, and lost, are no lead of the workers'.
-        lead = limiter.owed_steps - (self.most_updates - limiter.updates) * limiter.steps_per_update
-        lead += limiter.reserved_steps - self.first.owed_steps
-        self.replay_was_lost |= bool(limiter.warm_up_steps and limiter.owed_steps)
+        lead = (
+            limiter.pending_steps - (self.most_updates - limiter.updates) * limiter.steps_per_update
+        )
+        lead += limiter.reserved_steps - self.first.pending_steps
+        self.replay_was_lost |= bool(limiter.warm_up_steps and limiter.pending_steps)
         if driver._shards.can_draw and self.config.learner.count == 1 and not self.replay_was_lost:
             assert lead <= 3.5 * round_steps + 2 * limiter.steps_per_update, "workers ran ahead"
         assert self.outstanding <= 8 * len(workers.plans) + 60, "calls pile up"

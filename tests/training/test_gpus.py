@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from distributed_rl import InputError, evaluate, ray_session, train
-from distributed_rl.evaluation import tasks
+from distributed_rl.evaluation import episode_tasks
 from distributed_rl.ray_session import ray
 from distributed_rl.training import gpus, nodes
 from distributed_rl.training.fleet import Actor, Call
@@ -31,7 +31,7 @@ def test_auto_learns_and_evaluates_on_the_cpu_and_says_why(
 ):
     result = train("debug", BRIEF, run_dir=tmp_path)
     assert result.updates and "Learning on the CPU: torch" in caplog.text
-    assert tasks._gpu_room()[0]
+    assert episode_tasks._gpu_room()[0]
     assert evaluate(result, episodes=1, random=False)["games"]["pong"]["capped"] == 1
 
 
@@ -61,4 +61,4 @@ def test_an_actor_takes_its_own_of_the_cards_that_it_sees(monkeypatch, visible, 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     monkeypatch.setattr(ray, "get_gpu_ids", lambda: [own])
     monkeypatch.setattr(torch.cuda, "set_device", (taken := []).append)
-    assert [gpus.take_own_card()] == taken == [torch.device("cuda", index)]
+    assert [gpus.take_own_gpu()] == taken == [torch.device("cuda", index)]

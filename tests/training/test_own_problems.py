@@ -8,6 +8,7 @@ import pytest
 from distributed_rl import RunError, evaluate, load_policy, train, transfer
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint
 from tests import own_envs
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
@@ -48,7 +49,7 @@ def test_a_bad_reward_is_named_and_what_was_learned_is_saved_and_transfers(tmp_p
     expected = r"(?s)of an episode, .*Spoils gave a reward of nan.*last good checkpoint is"
     with pytest.raises(RunError, match=expected):
         train("debug", QUIET, {"workers.envs": 2}, games=own_envs.Spoils, run_dir=tmp_path / "a")
-    saved = checkpoint.read(checkpoint.find(tmp_path / "a"))
+    saved = checkpoint.read(find_checkpoint(tmp_path / "a"))
     assert saved.counters.steps > 500 and saved.counters.updates and not saved.counters.restarts
     assert all(np.isfinite(array).all() for array in saved.network.values())
 

@@ -7,7 +7,7 @@ import torch
 from distributed_rl.agent.inference import Inference
 from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint
-from distributed_rl.training.run import train
+from distributed_rl.training.train import train
 from tests.toy_envs import Direction
 
 # The size of the run changes. What makes a preset its own agent does not.

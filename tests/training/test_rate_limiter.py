@@ -22,7 +22,7 @@ def test_only_steps_after_the_warm_up_earn_updates(limiter):
     play(limiter, 90)
     assert limiter.reserve_updates(5) is None
     play(limiter, 23)
-    assert (limiter.updates_due, limiter.owed_steps) == (3, 13)
+    assert (limiter.updates_due, limiter.pending_steps) == (3, 13)
     assert [limiter.reserve_updates(2).updates for _ in range(2)] == [2, 1]
     assert limiter.reserve_updates(2) is None
 
@@ -36,9 +36,9 @@ def test_tickets_never_pass_the_limit_and_unused_steps_come_back(limiter):
 
 
 def test_a_ticket_counts_once(limiter):
-    limiter.commit(ticket := limiter.reserve_steps(10, 100), 10)
+    limiter.commit(reservation := limiter.reserve_steps(10, 100), 10)
     with pytest.raises(KeyError):
-        limiter.commit(ticket, 10)
+        limiter.commit(reservation, 10)
     assert limiter.steps == 10
 
 
@@ -65,9 +65,9 @@ def test_the_ratio_is_exact_over_a_long_run_with_resumes(configure, ratio):
     limiter = RateLimiter(config, Counters())
     for _ in range(300):
         play(limiter, rng.randrange(1, 3_000_000))
-        if ticket := limiter.reserve_updates(rng.randrange(10**6)):
-            limiter.commit(ticket)
-        saved = Counters(limiter.steps, limiter.updates, owed_steps=limiter.owed_steps)
+        if reservation := limiter.reserve_updates(rng.randrange(10**6)):
+            limiter.commit(reservation)
+        saved = Counters(limiter.steps, limiter.updates, pending_steps=limiter.pending_steps)
         limiter = RateLimiter(config, saved)
         limiter.replay_holds(10**6)
         earned = (limiter.steps - 20_000) * Fraction(ratio) // 256

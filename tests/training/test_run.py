@@ -14,6 +14,7 @@ import pytest
 from distributed_rl import InputError, RunError, train
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint
 
 pytestmark = pytest.mark.usefixtures("local_ray")
 
@@ -103,7 +104,7 @@ def test_a_resume_refuses_another_experiment_by_name(folder):
 
 
 def test_a_config_file_that_was_cut_short_or_edited_changes_no_setting(folder):
-    whole, trained = folder.config_file.read_text(), checkpoint.read(checkpoint.find(folder.path))
+    whole, trained = folder.config_file.read_text(), checkpoint.read(find_checkpoint(folder.path))
     folder.config_file.write_text(whole.replace("gamma: 0.99", "gamma: 0.9"))
     with pytest.raises(InputError, match=r"cannot change learner\.gamma \(0\.99 → 0\.9\)"):
         train(run_dir=folder.path, total_steps=20_100)
@@ -119,7 +120,7 @@ def test_repeating_a_finished_run_changes_nothing(folder):
 
 
 def test_repeating_a_run_that_ended_with_no_update_is_still_no_success(folder):
-    record = checkpoint.find(folder.path) / checkpoint.RECORD_FILE
+    record = find_checkpoint(folder.path) / checkpoint.RECORD_FILE
     record.write_text(re.sub(r'"updates": \d+', '"updates": 0', record.read_text()))
     with pytest.raises(RunError, match="no update made"):
         train(SMALL, run_dir=folder.path)
@@ -131,7 +132,7 @@ def test_init_from_starts_from_the_weights_and_keeps_the_record_of_games(folder,
     gymnasium.register("OnlyInThisProcess-v0", CartPoleEnv)
     child = {"games": "OnlyInThisProcess-v0", "init_from": folder.path, "total_steps": 2032}
     result = train(SMALL, child, run_dir=tmp_path / "child")
-    saved, parent = (checkpoint.read(checkpoint.find(p)) for p in (result.run_dir, folder.path))
+    saved, parent = (checkpoint.read(find_checkpoint(p)) for p in (result.run_dir, folder.path))
     assert saved.trained_on == ["CartPole-v1", "OnlyInThisProcess-v0"]
     # One step of Adam moves no weight by more than the step size.
     assert all(np.allclose(saved.network[k], v, 0, 2.6e-4) for k, v in parent.network.items())
@@ -154,7 +155,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_a_good_checkpoint(tmp
             run_dir=tmp_path,
         )
     assert len(checkpoint.all_in(tmp_path)) == 2
-    saved = checkpoint.read(checkpoint.find(tmp_path))
+    saved = checkpoint.read(find_checkpoint(tmp_path))
     assert all(np.isfinite(array).all() for array in saved.network.values())
 
 

@@ -33,10 +33,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    from distributed_rl.runs.settings import resolve
+    from distributed_rl.runs.run_config import config_of_run
 
     sources = [*arguments.sources, given_settings(arguments, Config)]
-    config = resolve(sources)
+    config = config_of_run(sources)
     for game in config.games + config.held_out:
         games.check(game)
     if arguments.print_config:
@@ -44,7 +44,7 @@ def _train(arguments: argparse.Namespace) -> int:
         return 0
 
     from distributed_rl.cli.progress import progress
-    from distributed_rl.training.run import train
+    from distributed_rl.training.train import train
 
     with progress(config) as show:
         result = train(*sources, on_row=show)

@@ -14,19 +14,19 @@ from distributed_rl.games import registrations
 from distributed_rl.training.events import Cancelled, Event, Played, Rollout, WeightsLost
 from distributed_rl.training.fleet import Actor, Reply
 from distributed_rl.training.layout import Layout, WorkerPlan, allowance
-from distributed_rl.training.rate_limiter import Ticket
+from distributed_rl.training.rate_limiter import Reservation
 from distributed_rl.training.supervisor import LOST, Supervisor
 
 logger = logging.getLogger(__name__)
 
 
 class _Order(NamedTuple):
-    ticket: Ticket
+    reservation: Reservation
     epsilon: np.ndarray
     version: int
 
 
-class Workers:
+class WorkerPool:
     def __init__(self, config: Config, spec: Spec, layout: Layout, supervisor: Supervisor) -> None:
         self._config, self._spec, self._supervisor = config, spec, supervisor
         self._packed = layout.shard_actors > 0
@@ -52,13 +52,15 @@ class Workers:
     def steps_in_call(self, worker: Actor) -> int:
         return len(self.plans[worker.index].games) * self._config.segment_steps
 
-    def play(self, worker: Actor, ticket: Ticket, step: int, weights: tuple[int, Any]) -> None:
+    def play(
+        self, worker: Actor, reservation: Reservation, step: int, weights: tuple[int, Any]
+    ) -> None:
         """Sends an idle worker off, with the ε of `step`."""
         self.idle.remove(worker)
         self.busy_threads[worker.node] += self.plans[worker.index].threads
         version, arrays = weights
         news = None if self.versions[worker] == version else arrays
-        self._collect(worker, _Order(ticket, self._epsilon(worker.index, step), version), news)
+        self._collect(worker, _Order(reservation, self._epsilon(worker.index, step), version), news)
 
     def handle(self, reply: Reply) -> list[Event]:
         worker, method = reply.call.actor, reply.call.method
@@ -81,11 +83,11 @@ class Workers:
         return []
 
     def _collect(self, worker: Actor, order: _Order, weights: Any) -> None:
-        arguments = (order.epsilon, order.ticket.steps, order.version, weights)
+        arguments = (order.epsilon, order.reservation.steps, order.version, weights)
         self._supervisor.call(self, worker, "collect", *arguments, note=order)
 
     def _collected(self, reply: Reply) -> list[Event]:
-        worker, ticket = reply.call.actor, reply.call.note.ticket
+        worker, reservation = reply.call.actor, reply.call.note.reservation
         if isinstance(reply.result, Unfinished):
             self.unfinished_steps[worker] = reply.result.steps
             self._collect(worker, reply.call.note, None)
@@ -93,17 +95,17 @@ class Workers:
         self.unfinished_steps.pop(worker, None)
         self.busy_threads[worker.node] -= self.plans[worker.index].threads
         if reply.fault and reply.fault.kind != "call":
-            return [Cancelled(ticket)]
+            return [Cancelled(reservation)]
         self.idle.append(worker)
         if reply.fault:
-            return [Cancelled(ticket), WeightsLost()]
+            return [Cancelled(reservation), WeightsLost()]
         if worker.index == 0 and self.versions[worker] < 0 and (why := reply.result.why_eager):
             logger.warning(
                 "Workers choose actions eagerly, which takes more of their time: %s.", why
             )
         self.versions[worker] = reply.result.weights_version
         self._supervisor.environments_failed(reply.result.errors)
-        return [Played(Rollout(ticket, worker.index, reply.result, reply.payload))]
+        return [Played(Rollout(reservation, worker.index, reply.result, reply.payload))]
 
     def _epsilon(self, index: int, step: int) -> np.ndarray:
         settings = self._config.exploration

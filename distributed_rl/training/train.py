@@ -22,8 +22,8 @@ from distributed_rl.errors import InputError, RunError, one_line
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
 from distributed_rl.runs import checkpoint, mirror
 from distributed_rl.runs.folder import Row, RunFolder
+from distributed_rl.runs.run_config import config_of_run
 from distributed_rl.runs.saved_replay import Contents
-from distributed_rl.runs.settings import resolve
 from distributed_rl.runs.storage import Storage
 from distributed_rl.runs.unused import refuse_unused, unused
 from distributed_rl.signals import signals
@@ -63,7 +63,7 @@ def train(
     metrics as it is logged.
     """
     began = time.monotonic()
-    resolved = resolve([*config, settings])
+    resolved = config_of_run([*config, settings])
     for game in resolved.games + resolved.held_out:
         games.check(game)
     _check_updates_are_due(resolved)
@@ -165,7 +165,7 @@ def _probe(config: Config, spec: Spec) -> Probe:
 def _finish_evaluation(start: resume.Start, on_row: Callable[[Row], None]) -> str | None:
     """Scores what a stop left unscored in a finished run. Returns any signal that stops this."""
     evaluation = PeriodicEvaluation(start.config, start.folder, start.counters.steps)
-    evaluation.offer(checkpoint.find(start.folder.path), is_last=True)
+    evaluation.offer(checkpoint.all_in(start.folder.path)[-1], is_last=True)
     if not evaluation.waiting:
         return None
     with (

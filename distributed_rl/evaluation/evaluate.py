@@ -15,15 +15,16 @@ from distributed_rl import ray_session
 from distributed_rl.config.evaluation import MAX_EPISODES, EvalConfig
 from distributed_rl.config.loading import load
 from distributed_rl.errors import InputError
-from distributed_rl.evaluation.checkpoints import locate_all, run_of, select_games
+from distributed_rl.evaluation.episode_tasks import Tasks
 from distributed_rl.evaluation.plan import Plan
 from distributed_rl.evaluation.play import episode_seeds
-from distributed_rl.evaluation.tasks import Tasks
+from distributed_rl.evaluation.selection import select_games
 from distributed_rl.ray_session import ray
-from distributed_rl.results import export, summary, tables
+from distributed_rl.results import publishing, score_tables, summary
 from distributed_rl.results.summary import Document, Score
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs import experiments
+from distributed_rl.runs.lookup import find_checkpoints, run_of
 
 Reference = str | Path
 LOG_PERIOD_SECONDS = 30
@@ -50,7 +51,7 @@ def compare_checkpoints(given: Reference | Sequence[Reference], config: EvalConf
     references = [given] if isinstance(given, str | os.PathLike) else list(given)
     plan = Plan(config)
     games: dict[Path, list[str]] = {}
-    for path in locate_all(references, config.all_checkpoints):
+    for path in find_checkpoints(references, config.all_checkpoints):
         saved = checkpoints.read(path)
         if run_of(path) not in games:
             games[run_of(path)] = select_games(
@@ -77,7 +78,7 @@ def compare_checkpoints(given: Reference | Sequence[Reference], config: EvalConf
     parts = summary.split(scores, lambda s: (s.run, config.all_checkpoints or s.series.step))
     for (run, _), own in parts.items():
         kept = summary.summarise(summary.latest(own)) | _particulars(own, plan, config, seconds)
-        export.keep(kept, run)
+        publishing.keep(kept, run)
     return comparison | {"seconds": seconds}
 
 
@@ -133,9 +134,9 @@ def _particulars(scores: list[Score], plan: Plan, config: EvalConfig, seconds: f
 def _track(label: str, first: Score, comparison: Document, plan: Plan, config: EvalConfig) -> None:
     document = comparison["experiments"][label]
     pairs = [pair for pair in comparison["improvement"] if label == pair["experiment"]]
-    extra = [*tables.aggregates({label: document}), *tables.improvement(pairs)]
-    extra += tables.info({label: document})
-    rows = [export.wandb_row(earlier) for earlier in document.get("history", [])[:-1]]
-    rows.append(export.wandb_row(document, extra))
+    extra = [*score_tables.aggregates({label: document}), *score_tables.improvement(pairs)]
+    extra += score_tables.info({label: document})
+    rows = [publishing.wandb_row(earlier) for earlier in document.get("history", [])[:-1]]
+    rows.append(publishing.wandb_row(document, extra))
     saved = plan.checkpoints[plan.wanted[first.run, first.series]]
-    export.track(first.run, saved, config, rows, name=label)
+    publishing.track(first.run, saved, config, rows, name=label)

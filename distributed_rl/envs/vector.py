@@ -32,7 +32,7 @@ class Tick(NamedTuple):
         return Tick(*map(np.concatenate, fields)) if ticks[1:] else ticks[0]
 
 
-class EnvBatch(Protocol):
+class VectorEnv(Protocol):
     """Several environments of one game, stepped together.
 
     The first `recv` gives the first frames; after it, `send` and `recv` alternate. An environment
@@ -41,7 +41,7 @@ class EnvBatch(Protocol):
     """
 
     legal: np.ndarray
-    """Which of the network's outputs are moves in this game: bool [actions]."""
+    """Which of the network's outputs are actions in this game: bool [actions]."""
 
     def send(self, actions: np.ndarray) -> None:
         """Starts a step with the given network outputs, [envs]."""

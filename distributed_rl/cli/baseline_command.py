@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.print_config:
         print(to_yaml(config), end="")
         return
-    from distributed_rl.baselines.run import baseline
+    from distributed_rl.baselines.baseline import baseline
 
     document = baseline(config)
     if arguments.json:

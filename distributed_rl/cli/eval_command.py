@@ -28,8 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from distributed_rl.evaluation.run import as_document, compare_checkpoints
-    from distributed_rl.results import tables
+    from distributed_rl.evaluation.evaluate import as_document, compare_checkpoints
+    from distributed_rl.results import score_tables
 
     config = load(EvalConfig, [given_settings(arguments, EvalConfig)])
     comparison = compare_checkpoints(arguments.checkpoints, config)
@@ -38,10 +38,16 @@ def run(arguments: argparse.Namespace) -> None:
         return
     summaries = comparison["experiments"]
     shown = [
-        tables.by_step(k, each["history"]) for k, each in summaries.items() if "history" in each
+        score_tables.by_step(k, each["history"])
+        for k, each in summaries.items()
+        if "history" in each
     ]
-    shown += [tables.overview(summaries), *tables.by_game(summaries), *tables.info(summaries)]
-    shown += tables.aggregates(summaries)
-    for table in *shown, *tables.improvement(comparison["improvement"]):
+    shown += [
+        score_tables.overview(summaries),
+        *score_tables.by_game(summaries),
+        *score_tables.info(summaries),
+    ]
+    shown += score_tables.aggregates(summaries)
+    for table in *shown, *score_tables.improvement(comparison["improvement"]):
         table.show()
-    print(*tables.notes(summaries), sep="\n")
+    print(*score_tables.notes(summaries), sep="\n")

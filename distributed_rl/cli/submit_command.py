@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 
-from distributed_rl.cli import train
+from distributed_rl.cli import train_command
 from distributed_rl.cli.flags import given_settings
 from distributed_rl.config.training import Config
 
@@ -13,7 +13,7 @@ DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    train.configure(parser)
+    train_command.configure(parser)
     parser.usage = "drl submit [PRESET_OR_FILE ...] [--address=URL] [--setting=value ...]"
     parser.description = (
         f"{parser.description} Here --address is the job server's URL [RAY_API_SERVER_ADDRESS, "
@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     address = vars(arguments).pop("address", os.getenv("RAY_API_SERVER_ADDRESS", DEFAULT_ADDRESS))
     if arguments.print_config:
-        return train.run(arguments)
+        return train_command.run(arguments)
 
     from distributed_rl.jobs.submit import submit
 

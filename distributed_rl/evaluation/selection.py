@@ -1,46 +1,12 @@
-"""From what a user typed to checkpoints, their run folders, and the games they are to play."""
+"""Which games a checkpoint is to play, and whether they are held out."""
 
-import logging
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 
 from distributed_rl import games
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs.spec import check_playable
 from distributed_rl.errors import InputError, unknown
-from distributed_rl.runs import artifacts, checkpoint, experiments
 from distributed_rl.runs.checkpoint import Checkpoint
-from distributed_rl.runs.folder import RunFolder
-
-logger = logging.getLogger(__name__)
-
-
-def locate(reference: str | Path) -> Path:
-    return artifacts.resolve(reference).resolve()
-
-
-def locate_all(references: Sequence[str | Path], every: bool) -> list[Path]:
-    """A folder of runs stands for each one's latest checkpoint or, with `every`, for them all."""
-    paths = []
-    for reference in references:
-        runs = experiments.runs_in(Path(reference).expanduser())
-        trained = [run for run in runs if checkpoint.all_in(run)]
-        if runs and not trained:
-            raise InputError(f"{reference} holds no checkpoint")
-        for run in sorted(set(runs) - set(trained)):
-            logger.warning("%s has no checkpoint, and is left out.", run)
-        for path in [locate(run) for run in trained] or [locate(reference)]:
-            paths += (every and checkpoint.all_in(run_of(path))) or [path]
-    if not paths:
-        raise InputError("name a checkpoint or a run folder")
-    return paths
-
-
-def run_of(path: Path) -> Path:
-    """The run folder that a checkpoint lies in; the checkpoint's own, if it was copied out."""
-    run = path.parent.parent if path.parent.name == "checkpoints" else path.parent
-    is_part = path.parent.name == "checkpoints" or path.name == checkpoint.BEST
-    return run if is_part and RunFolder(run).holds_run() else path
 
 
 def is_held_out(game: str, protocol: EnvConfig, saved: Checkpoint) -> bool:

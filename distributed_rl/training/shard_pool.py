@@ -25,7 +25,7 @@ from distributed_rl.training.events import (
 )
 from distributed_rl.training.fleet import Actor, Reply
 from distributed_rl.training.layout import Layout
-from distributed_rl.training.rate_limiter import Ticket
+from distributed_rl.training.rate_limiter import Reservation
 from distributed_rl.training.supervisor import LOST, Supervisor
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ MAX_READS = 2  # under way at once: one is read while the other is stored
 _WORKER = operator.attrgetter("worker")
 
 
-class Shards:
+class ShardPool:
     """A shard's host is a shard actor or, with replay on the learners' devices, a learner.
 
     Each segment gets a number, under which it is saved. A new host gets back those of the old one.
@@ -137,11 +137,11 @@ class Shards:
             self._call(host, "add", rollout.segments, numbers, note=(rollout, numbers))
         self.waiting = []
 
-    def draw(self, ticket: Ticket) -> None:
+    def draw(self, reservation: Reservation) -> None:
         """Splits each rank's batches over its shard actors, in proportion to their priorities."""
         ranks = self._config.learner.count
-        count = ticket.updates * self._config.draws_per_learner
-        self.drawing = draw = Draw(ticket)
+        count = reservation.updates * self._config.draws_per_learner
+        self.drawing = draw = Draw(reservation)
         for rank in range(ranks):
             indices = range(rank, len(self.hosts), ranks)
             sizes, shares = split_draws(count, [self.status[i].mass for i in indices], self._rng)
@@ -187,7 +187,7 @@ class Shards:
     def _added(self, reply: Reply) -> list[Event]:
         rollout, numbers = reply.call.note
         if reply.fault and reply.fault.kind == "call":
-            return [Cancelled(rollout.ticket)]
+            return [Cancelled(rollout.reservation)]
         if reply.fault:  # the rollout itself is unharmed
             self.waiting.append(rollout)
             return []
@@ -213,7 +213,7 @@ class Shards:
         if not reply.fault and None in draw.parts.values():
             return []
         self.drawing = None
-        return [Cancelled(draw.ticket) if reply.fault else Drawn(draw)]
+        return [Cancelled(draw.reservation) if reply.fault else Drawn(draw)]
 
     def _restore(self) -> list[Event]:
         """Reads on, oldest first. Says when there is no more to read."""

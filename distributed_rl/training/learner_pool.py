@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 BusyThreads = Mapping[str | None, int]
 
 
-class Learners:
+class LearnerPool:
     def __init__(self, config: Config, spec: Spec, layout: Layout, supervisor: Supervisor) -> None:
         self._config, self._spec, self._layout = config, spec, layout
         self._supervisor = supervisor
@@ -105,7 +105,7 @@ class Learners:
         self.waiting, self.training[draw] = None, {}
         for learner in self.ranks:
             parts = draw.of_rank(learner.index, len(self.ranks)).values()
-            work = ("train_on", *parts) if parts else ("train", draw.ticket.updates)
+            work = ("train_on", *parts) if parts else ("train", draw.reservation.updates)
             threads = self._threads(learner, busy)
             self._supervisor.call(self, learner, work[0], threads, *work[1:], note=draw)
 
@@ -140,7 +140,7 @@ class Learners:
         if reply.fault and learner.state == "ready":  # a batch went down with its shard's node
             if len(self.ranks) == 1:
                 del self.training[draw]
-                return [Cancelled(draw.ticket)]
+                return [Cancelled(draw.reservation)]
             self._supervisor.lose(learner, Fault("died", "lost a batch that the others wait for"))
         if reply.fault:
             return []
@@ -151,7 +151,7 @@ class Learners:
             return []
         answers = self.training.pop(draw)
         replies = [answers[rank] for rank in range(len(self.ranks))]
-        self._updates_per_second = draw.ticket.updates / max(reply.seconds, 1e-6)
+        self._updates_per_second = draw.reservation.updates / max(reply.seconds, 1e-6)
         report = LearnerReport.mean([each.result for each in replies])
         return [Trained(draw, report, [each.payload for each in replies])]
 
@@ -160,7 +160,7 @@ class Learners:
         for learner in self.ranks:
             self._supervisor.kill(learner)
         draws = [*self.training, *([self.waiting] if self.waiting else [])]
-        events: list[Event] = [*(Cancelled(d.ticket) for d in draws), LearnersLost(self.ranks)]
+        events: list[Event] = [*(Cancelled(d.reservation) for d in draws), LearnersLost(self.ranks)]
         self.ranks, self.training = [], {}
         self.waiting = self.weights = None
         self.ready = self.is_publishing = False

@@ -20,6 +20,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from distributed_rl.reporting.run import report
+    from distributed_rl.reporting.report import report
 
     print(report(*arguments.runs, out=arguments.out, title=arguments.title))

@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from distributed_rl.cli.progress import progress
     from distributed_rl.jobs.transfer import transfer
-    from distributed_rl.results import tables
+    from distributed_rl.results import score_tables
     from distributed_rl.tables import Table
 
     settings = given_settings(arguments, TransferConfig)
@@ -34,12 +34,12 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(document))
         return
     rows = [
-        [game, *(tables.score(each[kind]) for kind in COLUMNS)]
+        [game, *(score_tables.score(each[kind]) for kind in COLUMNS)]
         for game, each in document["games"].items()
     ]
     Table("transfer", "", ["game", *(kind.replace("_", "-") for kind in COLUMNS)], rows).show()
     protocol = document["protocol"]
-    print(tables.describe_protocol(protocol))
+    print(score_tables.describe_protocol(protocol))
     print(f"{document['total_steps']:,} steps a run, and {protocol['episodes']} episodes a score.")
     print("Brackets are 95% intervals over seeds, or with a † over one agent's episodes.")
     print(f"Results: {document['run_dir']}")

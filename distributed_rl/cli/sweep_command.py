@@ -6,7 +6,7 @@ import shlex
 import signal
 
 from distributed_rl.cli.flags import add_settings, given_settings
-from distributed_rl.config.sweep import SweepConfig
+from distributed_rl.config.grid import SweepConfig
 from distributed_rl.config.training import Config
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from distributed_rl.envs.batch import Step, Tick
 from distributed_rl.envs.gym import GymGame
 from distributed_rl.envs.threads import Threads
+from distributed_rl.envs.vector import Step, Tick
 from distributed_rl.errors import BadDataError, one_line
 
 MAX_FAILURES = 10  # with no progress between; then the error is passed on
@@ -70,8 +70,8 @@ class Restarting:
         self.error, self._seed = one_line(error), int(self._seeds.integers(2**31))
 
 
-class GymBatch:
-    """An `EnvBatch`. With `overlap`, its environments step side by side, in the background."""
+class GymVectorEnv:
+    """A `VectorEnv`. With `overlap`, its environments step side by side, in the background."""
 
     def __init__(
         self, open_game: Callable[[int], GymGame], seeds: list[int], overlap: bool

@@ -11,13 +11,14 @@ from distributed_rl.config.fields import Role
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError
-from distributed_rl.runs import artifacts, checkpoint, mirror
+from distributed_rl.runs import checkpoint, mirror
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint
 
 MAY_CHANGE = loading.tagged(Config, Role.INCIDENTAL)
 
 
-def resolve(sources: Sequence[loading.Source]) -> Config:
+def config_of_run(sources: Sequence[loading.Source]) -> Config:
     """The run's settings. Those saved in its folder or mirror replace the defaults."""
     given = loading.stack(Config, sources)
     place, stored = _stored(given)
@@ -58,7 +59,7 @@ def _fresh(given: dict[str, Any]) -> Config:
     """A new run's. With `init_from`, what is unset of the network is as in that checkpoint."""
     asked = fitting.unfitted(given)
     if asked.init_from:
-        network = checkpoint.record_of(artifacts.resolve(asked.init_from)).config.network
+        network = checkpoint.record_of(find_checkpoint(asked.init_from)).config.network
         given = loading.flatten({"network": network.model_dump()}) | given
     return fitting.fit(given, has_images=describe(asked.games, asked.env).pixels)
 

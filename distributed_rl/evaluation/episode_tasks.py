@@ -18,7 +18,7 @@ from distributed_rl.runs.checkpoint import Checkpoint
 
 LOWEST_PRIORITY = 19
 TASKS_PER_GPU = 16
-MIN_FREE_GPU_BYTES = 2e9  # or a task leaves the card to whoever is using it
+MIN_FREE_GPU_BYTES = 2e9  # or a task leaves the GPU to whoever is using it
 
 
 class Job(NamedTuple):
@@ -40,7 +40,7 @@ class Tasks:
     ) -> None:
         """In the `background`, `cores` tasks reserve nothing, and yield the CPU to the rest.
 
-        With `on_gpu`, networks for pictures run on any GPUs that Ray has free.
+        With `on_gpu`, networks for images run on any GPUs that Ray has free.
         """
         self._gpu_slots, self._gpu_share = _gpu_room() if on_gpu else (0, 0.0)
         self._on_gpu: set[Any] = set()
@@ -114,18 +114,18 @@ def _gpu_room() -> tuple[int, float]:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cores = sum(node.get("CPU", 0) for node in nodes if node.get("GPU"))
     slots = int(min(cores, math.ceil(free) * TASKS_PER_GPU))
-    # Rounded down to Ray's precision. Ray fills a card before it takes the next.
+    # Rounded down to Ray's precision. Ray fills a GPU before it takes the next.
     share = math.floor(1e4 * min(free / max(slots, 1), 1)) / 1e4
     return (slots, share) if share else (0, 0)
 
 
 def _device() -> str:
-    """For this task. The CPU makes the same moves, so any trouble with the card only costs time."""
+    """For this task. The CPU takes the same actions, so trouble with the GPU only costs time."""
     import torch
 
-    from distributed_rl.card import try_card
+    from distributed_rl.gpu_check import check_gpu
 
-    if not ray.get_gpu_ids() or try_card().free_memory < MIN_FREE_GPU_BYTES:
+    if not ray.get_gpu_ids() or check_gpu().free_memory < MIN_FREE_GPU_BYTES:
         return "cpu"
     torch.backends.cudnn.allow_tf32 = False  # it rounds by more than what counts as a near tie
     return "cuda"

@@ -13,8 +13,8 @@ from distributed_rl.baselines import results
 from distributed_rl.baselines.experiment import Experiment
 from distributed_rl.baselines.results import Result
 from distributed_rl.baselines.settings import BaselineConfig, resolve
-from distributed_rl.baselines.tasks import run_jobs
 from distributed_rl.baselines.trial import Outcome
+from distributed_rl.baselines.trial_tasks import run_jobs
 from distributed_rl.config import loading
 from distributed_rl.errors import InputError
 from distributed_rl.runs import files

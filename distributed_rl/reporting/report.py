@@ -9,10 +9,10 @@ from typing import NamedTuple
 import jinja2
 
 from distributed_rl.errors import InputError
-from distributed_rl.reporting import charts, figures, reading, tables
+from distributed_rl.reporting import charts, figures, reading, report_tables
 from distributed_rl.reporting.figures import Figure
+from distributed_rl.results import score_tables as comparing
 from distributed_rl.results import summary
-from distributed_rl.results import tables as comparing
 from distributed_rl.runs import experiments, files
 from distributed_rl.tables import Table, to_csv
 
@@ -106,12 +106,12 @@ def _sections(
             *figures.by_game(seeds, runs, baselines.values()),
             figures.own_numbers(seeds),
         ],
-        "Baselines": [tables.baseline(*each) for each in enumerate(baselines.values(), 1)],
+        "Baselines": [report_tables.baseline(*each) for each in enumerate(baselines.values(), 1)],
         "Runs": [
-            tables.settings(groups),
+            report_tables.settings(groups),
             figures.throughput(seeds),
-            tables.scores(summaries),
-            tables.progress(runs, labels),
+            report_tables.scores(summaries),
+            report_tables.progress(runs, labels),
         ],
     }
     return {heading: list(filter(_has_content, parts)) for heading, parts in sections.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from distributed_rl.intervals import Estimate
 from distributed_rl.reporting.reading import Baseline, Run
-from distributed_rl.results.tables import Summaries, normalized, score
+from distributed_rl.results.score_tables import Summaries, normalized, score
 from distributed_rl.runs.experiments import Experiment
 from distributed_rl.tables import Table
 

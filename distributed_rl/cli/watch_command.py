@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from distributed_rl.evaluation.watch import watch
 
-    torch.set_num_threads(1)  # for one picture at a time, more only wait for each other
+    torch.set_num_threads(1)  # for one image at a time, more only wait for each other
     result = watch(arguments.checkpoint, **given_settings(arguments, WatchConfig))
     if arguments.json:
         print(json.dumps(result))
