@@ -1,5 +1,6 @@
-# Ape-X (Horgan et al. 2018), for a cluster: one worker on each core, every environment with its own
-# fixed ε, first priorities from the workers, and compressed replay in shard actors over the nodes.
+# Ape-X, for a cluster with hundreds of workers.
+# As in Horgan et al. (2018): one worker on each core, every environment with its own fixed ε, first
+# priorities from the workers, and compressed replay in shard actors over the nodes.
 total_steps: 500_000_000
 learner:
   batch_size: 512

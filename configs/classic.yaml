@@ -1,4 +1,5 @@
-# Textbook DQN (Mnih et al. 2015), with Adam as in Dopamine (Castro et al. 2018).
+# Textbook DQN: uniform replay, one-step targets, batch 32.
+# From Mnih et al. (2015), with Adam as in Dopamine (Castro et al. 2018).
 network:
   dueling: false
   layer_norm: false

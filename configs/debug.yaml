@@ -1,4 +1,4 @@
-# Stacks on any other preset and ends in seconds: `drl train pong debug`.
+# Stacks on any other preset, and ends in seconds.
 total_steps: 2000
 log_period_seconds: 1
 learner:

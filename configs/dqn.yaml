@@ -1,2 +1,2 @@
-# The default agent: the classic CNN with double Q, dueling, 3-step returns and prioritized replay.
-# Its settings are the defaults, so there is nothing to set: `drl train dqn --print_config` lists them.
+# The default: double Q, dueling, 3 steps, prioritized replay.
+# There is nothing to set: `drl train dqn --print_config` lists the defaults.

@@ -1,5 +1,6 @@
-# One network on 52 of the 57 standard games. The other five, those that Lee et al. (2022) held out,
-# are never trained on: `drl eval RUN --games=held_out` and `drl transfer RUN` use them.
+# One network on 52 Atari games, with 5 more held out.
+# Those are the five of Lee et al. (2022). `drl eval RUN --games=held_out` and `drl transfer RUN`
+# use them.
 games: [
   amidar, assault, asterix, asteroids, atlantis, bank_heist, battle_zone, beam_rider, berzerk,
   bowling, boxing, breakout, centipede, chopper_command, crazy_climber, defender, demon_attack,

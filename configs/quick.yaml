@@ -1,5 +1,5 @@
-# The best Atari score in minutes, on any game: a small network, trained with Muon as a classifier
-# over returns. docs/scores.md has its results.
+# The best Atari score in minutes, on any game.
+# A small network, trained with Muon as a classifier over returns. docs/scores.md has its results.
 total_steps: 500_000
 network:
   hidden: 256

@@ -1,5 +1,6 @@
-# R2D2 (Kapturowski et al. 2019): an LSTM, trained on sequences with stored state and burn-in, for
-# tasks that hide part of their state. docs/memory.md says where it differs from the paper.
+# An agent with memory, for tasks that hide part of their state.
+# R2D2 (Kapturowski et al. 2019): an LSTM, trained on sequences with stored state and burn-in.
+# docs/memory.md says where it differs from the paper.
 network:
   memory: lstm
   value_rescaling: true

@@ -1,5 +1,5 @@
-# Rainbow (Hessel et al. 2018): C51, noisy layers in place of ε, double Q, dueling, 3-step returns
-# and prioritized replay. The importance exponent is fixed, as in Dopamine (Castro et al. 2018).
+# The default agent with C51, and noisy layers in place of ε.
+# Rainbow (Hessel et al. 2018), with a fixed importance exponent as in Dopamine (Castro et al. 2018).
 network:
   head: c51
   two_streams: true

@@ -1,5 +1,6 @@
+# The best score for each frame; meant for a GPU.
 # Beyond The Rainbow (Clark et al. 2024): an IMPALA trunk, IQN, noisy layers and Munchausen targets.
-# It is meant for a GPU. docs/agents.md lists where it differs from the paper.
+# docs/agents.md lists where it differs from the paper.
 network:
   trunk: impala
   head: iqn

@@ -3,10 +3,13 @@
 import contextlib
 import difflib
 import errno
+import re
 from collections.abc import Iterable, Iterator
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 """What a write meets on a full disk, over a quota, or over a limit on a file's size."""
+MIN_NEARNESS = 0.78
+MIN_ABBREVIATION = 4
 
 
 class InputError(ValueError):
@@ -47,9 +50,21 @@ def blamed_on(what: str) -> Iterator[None]:
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
-    """The error for a misspelt name, with the nearest real one."""
-    by_lowercase = {choice.lower(): choice for choice in choices}
-    nearest = [key for key in by_lowercase if key.endswith(f".{name.lower()}")]
-    nearest += difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.5)
-    hint = f"; did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+    """The error for a misspelt name, with the real one if any is near."""
+    scored = [(_nearness(name.lower(), choice.lower()), choice) for choice in choices]
+    (nearness, _), nearest = max(scored, key=lambda pair: pair[0], default=((0, 0), ""))
+    hint = f"; did you mean {nearest!r}?" if nearness >= MIN_NEARNESS else ""
     return InputError(f"unknown {kind} {name!r}{hint}")
+
+
+def _nearness(name: str, choice: str) -> tuple[float, float]:
+    """That of their last words, since all of a group's settings begin alike; then of the whole."""
+    whole = difflib.SequenceMatcher(None, name, choice).ratio()
+    word, other = name.rpartition(".")[2], choice.rpartition(".")[2]
+    if word == other or re.sub(r"[._-]", "", name) == re.sub(r"[._-]", "", choice):
+        return 1, whole
+    nearness = difflib.SequenceMatcher(None, word, other).ratio()
+    is_shuffled = sorted(word) == sorted(other)
+    shorter, longer = sorted([word, other], key=len)
+    is_abbreviated = len(shorter) >= MIN_ABBREVIATION and longer.startswith(shorter)
+    return max(nearness, MIN_NEARNESS) if is_shuffled or is_abbreviated else nearness, whole

@@ -53,10 +53,10 @@ class Direction(gymnasium.Env):
         self.place = self.place + self.JUMPS[self.direction]
         return self.image(), 0.0, False, False, {}
 
-    def picture(self):
-        picture = np.zeros((44, 44), np.uint8)
-        picture[self.place[0] : self.place[0] + 12, self.place[1] : self.place[1] + 12] = 255
-        return picture
+    def image(self):
+        image = np.zeros((44, 44), np.uint8)
+        image[self.place[0] : self.place[0] + 12, self.place[1] : self.place[1] + 12] = 255
+        return image
 
 
 class Lever(gymnasium.Env):

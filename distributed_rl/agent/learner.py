@@ -167,9 +167,9 @@ class Learner:
         return self.update(self._input)
 
     def _run(self, update: Callable[[], Tensor]) -> Tensor:
-        settings, replay = self._config.learner, self._config.replay
+        settings = self._config.learner
         if settings.lr_schedule != "constant":
-            step = replay.min_steps + self.updates * settings.batch_size / replay.samples_per_step
+            step = self._config.step_of_update(self.updates)
             self._optimizer.lr.fill_(scheduled_lr(settings, step))
         if self._device.type == "cuda" and settings.cuda_graph:
             if self._captured is None:

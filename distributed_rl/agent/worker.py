@@ -64,7 +64,7 @@ class _EnvGroup:
         overlap: bool,
     ) -> None:
         self._games, self._protocol = games, config.env
-        self._clip = spec.atari if config.env.clip_rewards is None else config.env.clip_rewards
+        self._clip = config.env.clips(spec.atari)
         self._batches = []
         for game, same in itertools.groupby(range(len(games)), games.__getitem__):
             rows = list(same)

@@ -15,9 +15,12 @@ from distributed_rl.errors import NO_ROOM, InputError, RunError, Stopped, unknow
 # Each has a module NAME_command in this package, with `configure(parser)` and `run(arguments)`.
 COMMANDS = {
     "train": "Train a DQN agent, or resume a run.",
+    "status": "List runs and sweeps: their state, steps, return, speed and time left.",
+    "stop": "End a run or a sweep from another terminal, with a checkpoint.",
     "eval": "Score checkpoints on seen or held-out games.",
     "transfer": "Compare random, zero-shot, fine-tuned and scratch play on held-out games.",
     "watch": "Record a checkpoint playing, with its Q-values.",
+    "export": "Write a checkpoint's policy as an ONNX model.",
     "baseline": "Run tabular and linear algorithms over many seeds.",
     "sweep": "Train a grid of games, seeds and settings.",
     "report": "Turn run folders into one HTML page.",
@@ -71,11 +74,17 @@ def _run(name: str, argv: list[str]) -> int:
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
     command = importlib.import_module(f"{__package__}.{name}_command")
-    parser = _Parser(prog=f"drl {name}", description=COMMANDS[name], allow_abbrev=False)
+    parser = _Parser(
+        prog=f"drl {name}",
+        description=COMMANDS[name],
+        allow_abbrev=False,
+        conflict_handler="resolve",
+    )
     command.configure(parser)
     importlib.import_module(f"{__package__}.flags").add_kwargs(parser, argv)
     arguments, extra = parser.parse_known_intermixed_args(argv)
     if extra:
         flags = re.findall(r"--([\w.]+)", parser.format_help())
-        raise unknown("setting", extra[0].lstrip("-").partition("=")[0], flags)
+        loading = importlib.import_module("distributed_rl.config.loading")
+        raise loading.unknown_setting(extra[0].lstrip("-").partition("=")[0], flags)
     return command.run(arguments) or 0

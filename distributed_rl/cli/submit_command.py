@@ -10,14 +10,19 @@ from distributed_rl.cli.flags import given_settings
 from distributed_rl.config.training import Config
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
+EXAMPLES = """
+  drl submit apex --games=qbert --run_dir=runs/a --address=http://127.0.0.1:8265
+It takes the flags of drl train. --address is the job server, and paths are
+on the head, from its home. --include=FILE uploads a file that your game needs.
+"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    train_command.configure(parser)
+    train_command.configure(parser, EXAMPLES)
     parser.usage = "drl submit [PRESET_OR_FILE ...] [--address=URL] [--setting=value ...]"
     parser.description = (
         f"{parser.description} Here --address is the job server's URL [RAY_API_SERVER_ADDRESS, "
-        f"or {DEFAULT_ADDRESS}], and run_dir and init_from are paths on the head, from its home."
+        f"or {DEFAULT_ADDRESS}], and folders are on the head, from its home."
     )
     parser.add_argument(
         "--include",

@@ -6,11 +6,19 @@ import shlex
 import signal
 
 from distributed_rl.cli.flags import add_settings, given_settings
+from distributed_rl.cli.help import add_short_help
 from distributed_rl.config.grid import SweepConfig
 from distributed_rl.config.training import Config
 
+EXAMPLES = """
+  drl sweep quick --games=breakout,qbert --seeds=3 --run_dir=runs/s
+  drl sweep dqn,rainbow --learner.lr=1e-4,2.5e-4 --dry_run   # only lists them
+Each comma list is an axis of the grid. --parallel=N limits the runs at a time.
+"""
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add_short_help(parser, EXAMPLES)
     parser.usage = "drl sweep [PRESET_OR_FILE[,...] ...] [--setting=value[,...] ...]"
     parser.epilog = (
         "Each comma list is an axis of the grid. --games gives a run for each game, and pong+qbert "
@@ -28,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     settings = given_settings(arguments, SweepConfig)
     settings |= given_settings(arguments, Config, as_axes=True)
-    result = sweep(*arguments.sources, dry_run=arguments.dry_run, **settings)
+    result = sweep(*arguments.sources, dry_run=arguments.dry_run, progress=True, **settings)
     if arguments.json:
         trials = [
             {"run_dir": str(trial.run_dir), "status": trial.status, "error": trial.error}
@@ -43,4 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"To compare them: drl eval {folder} && drl report {folder}")
     if result.stopped_by:
         return 128 + signal.Signals[result.stopped_by]
-    return int(any(trial.status == "failed" for trial in result.trials))
+    states = {trial.status for trial in result.trials}
+    if "failed" in states:
+        return 1
+    return 128 + signal.SIGINT if "stopped" in states else 0

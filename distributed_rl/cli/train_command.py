@@ -7,11 +7,20 @@ import signal
 
 from distributed_rl import games
 from distributed_rl.cli.flags import add_settings, given_settings
+from distributed_rl.cli.help import add_short_help
 from distributed_rl.config import loading
 from distributed_rl.config.training import Config
 
+EXAMPLES = """
+  drl train quick --games=breakout --run_dir=runs/a   # Atari in minutes
+  drl train --games=CartPole-v1                       # any Gymnasium id
+  drl train --run_dir=runs/a --total_steps=1e6        # resume, and go further
+  drl train --fork=runs/a --total_steps=2e6 --learner.lr=1e-4   # branch off
+"""
 
-def configure(parser: argparse.ArgumentParser) -> None:
+
+def configure(parser: argparse.ArgumentParser, examples: str = EXAMPLES) -> None:
+    add_short_help(parser, examples)
     presets = ", ".join(sorted(loading.presets_by_name()))
     parser.usage = "drl train [PRESET_OR_FILE ...] [--setting=value ...]"
     parser.add_argument(
@@ -43,11 +52,9 @@ def _train(arguments: argparse.Namespace) -> int:
         print(loading.to_yaml(config), end="")
         return 0
 
-    from distributed_rl.cli.progress import progress
     from distributed_rl.training.train import train
 
-    with progress(config) as show:
-        result = train(*sources, on_row=show)
+    result = train(*sources, progress=True)
     if arguments.json:
         print(json.dumps(dataclasses.asdict(result), default=str))
     else:

@@ -23,13 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from distributed_rl.cli.progress import progress
     from distributed_rl.jobs.transfer import transfer
     from distributed_rl.results import score_tables
     from distributed_rl.tables import Table
 
     settings = given_settings(arguments, TransferConfig)
-    document = transfer(arguments.checkpoint, *arguments.sources, display=progress, **settings)
+    document = transfer(arguments.checkpoint, *arguments.sources, progress=True, **settings)
     if arguments.json:
         print(json.dumps(document))
         return

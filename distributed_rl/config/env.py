@@ -94,6 +94,9 @@ class EnvConfig(Section):
         """What decides which task a Gymnasium id stands for."""
         return self.model_dump(include={"kwargs", "wrappers"})
 
+    def clips(self, is_atari: bool) -> bool:
+        return is_atari if self.clip_rewards is None else self.clip_rewards
+
     def atari_protocol(self) -> dict[str, Any]:
         return self.model_dump(exclude=set(self.arguments)) | {"frame_stack": self.image_stack}
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,10 +33,15 @@ class Point(NamedTuple):
     """What `drl train` is given, by dotted key."""
 
 
-def grid(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list[Point]:
+def grid(
+    sources: Sequence[loading.Source],
+    settings: Mapping[str, Any],
+    plan: Callable[[dict[str, Any]], Config] = fitting.unfitted,
+) -> list[Point]:
     """Every combination of the lists among `sources` and `settings`, seed by seed.
 
     A list may be written with commas. `pong+qbert` in `games` is one run on both.
+    `plan` gives the settings that a run would have with these values.
     """
     given = loading.stack(Config, [settings])
     axes = {key: _choices(key, value) for key, value in given.items()}
@@ -57,7 +62,7 @@ def grid(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list
     for chosen, (labels, stacked) in itertools.product(itertools.product(*axes.values()), stacks):
         own = dict(zip(axes, chosen, strict=True))
         values = stacked | loading.flatten(own)
-        config = fitting.unfitted(values)
+        config = plan(values)
         parsed = own | loading.flatten(config.model_dump())
         if loading.WRAPPERS in values:
             values[loading.WRAPPERS] = config.env.wrappers  # classes by their names

@@ -6,7 +6,7 @@ Everything is first flattened to dotted keys, so that stacking is a dictionary u
 import functools
 import json
 import os
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -25,6 +25,21 @@ KWARGS = "env.kwargs"
 WRAPPERS = "env.wrappers"
 BASE = "extends"
 """In a file, the name of a preset that its settings go on top of."""
+OTHER_NAMES = {
+    **dict.fromkeys(["env", "env_id"], "games"),
+    **dict.fromkeys(["steps", "timesteps", "total_timesteps"], "total_steps"),
+    **dict.fromkeys(["n_envs", "num_envs"], "workers.envs"),
+    **dict.fromkeys(["num_workers", "num_env_runners"], "workers.count"),
+    **dict.fromkeys(["train_freq", "gradient_steps", "replay_ratio"], "replay.samples_per_step"),
+    "learning_rate": "learner.lr",
+    "discount": "learner.gamma",
+    "buffer_size": "replay.capacity",
+    "learning_starts": "replay.min_steps",
+    "target_update_interval": "learner.target_period_updates",
+    "exploration_fraction": "exploration.anneal_steps",
+    "exploration_final_eps": "exploration.end",
+}
+"""What other libraries call our settings. They are only suggested, since units may differ."""
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the presets inside the package; a checkout has them beside it.
@@ -59,8 +74,16 @@ def stack(
     known = fields(model)
     for key in values:
         if not is_known(key, known):
-            raise unknown("setting", key, known)
+            raise unknown_setting(key, known)
     return values
+
+
+def unknown_setting(key: str, known: Collection[str]) -> InputError:
+    ours = OTHER_NAMES.get(key.rpartition(".")[2])
+    if ours in known:
+        return InputError(f"unknown setting {key!r}; did you mean {ours!r}?")
+    groups = {name.partition(".")[0]: None for name in known if "." in name}
+    return unknown("setting", key, [*known, *(group for group in groups if group != key)])
 
 
 def is_known(key: str, known: Container[str]) -> bool:
@@ -231,7 +254,7 @@ def read_file(model: type[Section], path: Path, is_stored: bool = False) -> dict
             texts = [item.value.strip() for item in items]
             values[key] = texts if isinstance(node, yaml.SequenceNode) else texts[0]
         elif key and not any(name.startswith(f"{key}.") for name in known):
-            raise InputError(f"{place}: {unknown('setting', key, known)}")
+            raise InputError(f"{place}: {unknown_setting(key, known)}")
         elif isinstance(node, yaml.MappingNode):
             for name, child in node.value:
                 if not isinstance(name, yaml.ScalarNode) or not name.value:

@@ -110,6 +110,13 @@ class ClusterConfig(Section):
     """An actor that does not answer for this long is replaced."""
 
 
+class ForkPoint(Section):
+    steps: Whole = 0
+    """Filled in for you: the parent's step at the fork."""
+    updates: Whole = 0
+    """Filled in for you: the updates that it had made by then."""
+
+
 class Config(Section):
     games: Replicate[Games] = Field(["pong"], min_length=1, max_length=256)
     """A comma list of Atari games and Gymnasium ids; module:Id or module:Class for your own."""
@@ -123,6 +130,8 @@ class Config(Section):
     """The run folder; one that holds a run is resumed. Unset: a new folder under runs/."""
     init_from: str | None = None
     """A checkpoint, run folder or W&B artifact (entity/project/name:alias) to start from."""
+    fork: str | None = None
+    """A run to continue in a new folder, with its optimiser, counters, schedules and replay."""
     total_steps: Incidental[Count] = 50_000_000
     """Stop after this many steps, over all invocations. Unset, with no images: 200,000."""
     max_minutes: Incidental[Positive | None] = None
@@ -135,9 +144,12 @@ class Config(Section):
     """An fsspec URL, such as s3://bucket/run, to copy the run folder to and resume it from."""
     log_period_seconds: Incidental[Positive] = 5.0
     """Seconds between rows of metrics."""
+    tensorboard: Incidental[bool] = False
+    """Also write the metrics for TensorBoard, in the run folder's tensorboard/."""
     fitted: Incidental[Annotated[list[str], CommaList]] = Field([])
     """Filled in for you: the unset settings that were fitted to the task and to total_steps."""
 
+    forked_at: ForkPoint = ForkPoint()
     env: EnvConfig = EnvConfig()
     network: NetworkConfig = NetworkConfig()
     learner: LearnerConfig = LearnerConfig()
@@ -163,6 +175,11 @@ class Config(Section):
     def steps_per_update(self) -> float:
         return self.learner.batch_size / self.replay.samples_per_step
 
+    def step_of_update(self, update: int) -> float:
+        """The step at which it falls due. Before a fork, the replay ratio may have been another."""
+        start = max(self.replay.min_steps, self.forked_at.steps)
+        return start + (update - self.forked_at.updates) * self.steps_per_update
+
     @property
     def burn_in_steps(self) -> int:
         return self.replay.burn_in_steps if self.network.has_memory else 0
@@ -182,6 +199,8 @@ class Config(Section):
         replay, learner, workers = self.replay, self.learner, self.workers
         from_workers = replay.first_priority == "worker" and replay.priority_exponent > 0
         check_agent(self.network, learner, from_workers, self.env.clip_rewards)
+        if self.fork and self.init_from:
+            raise ValueError("give fork or init_from, not both")
         if both := [game for game in self.held_out if not is_held_out(game, self.games)]:
             raise ValueError(f"{', '.join(both)} cannot be in both games and held_out")
         for key, limit in ("replay.capacity", replay.capacity), ("total_steps", self.total_steps):

@@ -72,11 +72,11 @@ def _check(given: Mapping[str, Any]) -> dict[str, str]:
 
     Returns the `unused` settings.
     """
-    is_whole = True
+    is_whole = not (given.get("fork") or given.get("init_from"))
     try:
         config = fitting.unfitted(given)
     except InputError:
-        if not (given.get("run_dir") or given.get("mirror")):
+        if is_whole and not (given.get("run_dir") or given.get("mirror")):
             raise
         # They may yet fit the stored settings of a run to be resumed, which only the head has.
         needed = given.keys() & {

@@ -1,12 +1,14 @@
 """`sweep`: trains a grid of runs on one Ray cluster, each as a `drl train` process of its own."""
 
 import collections
+import contextlib
 import dataclasses
 import hashlib
 import itertools
 import logging
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -23,13 +25,15 @@ from distributed_rl.config.grid import SweepConfig, alternatives, grid
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.errors import InputError
-from distributed_rl.runs import checkpoint, files
+from distributed_rl.jobs.sweep_progress import show_sweep
+from distributed_rl.runs import activity, checkpoint, files
 from distributed_rl.runs.folder import RunFolder
-from distributed_rl.runs.run_config import config_of_run
+from distributed_rl.runs.run_config import config_of_run, inherited
+from distributed_rl.runs.status import RunStatus, status_of
 from distributed_rl.runs.unused import refuse_unused, unused
-from distributed_rl.signals import signals
 from distributed_rl.training import layout, nodes
 from distributed_rl.training.gpus import examined
+from distributed_rl.training.live import is_in_notebook
 from distributed_rl.training.metrics import has_reached
 
 PROCESS_BYTES = 1.5e9  # a run's driver, learner and first worker, before any replay
@@ -40,7 +44,7 @@ DECIDED_AFRESH = ("cluster.cpus", "cluster.gpus", "max_minutes")
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class SweepRun:
     run_dir: Path
     settings: dict[str, Any]
@@ -65,10 +69,14 @@ class SweepResult:
         return str(self.run_dir)
 
 
-def sweep(*sources: loading.Source, dry_run: bool = False, **settings: Any) -> SweepResult:
+def sweep(
+    *sources: loading.Source, dry_run: bool = False, progress: bool | None = None, **settings: Any
+) -> SweepResult:
     """Does what `drl sweep` does. Each list among `settings` is an axis of the grid.
 
     `sweep("dqn", games="atari57", seeds=3, learner={"lr": [1e-4, 2.5e-4]})`
+
+    `progress` shows the runs' table as the command does; unset, in a notebook only.
     """
     own = {key: settings.pop(key) for key in SweepConfig.model_fields if key in settings}
     options = loading.build(SweepConfig, own)
@@ -81,13 +89,16 @@ def sweep(*sources: loading.Source, dry_run: bool = False, **settings: Any) -> S
     if dry_run or not waiting:
         return SweepResult(folder, trials)
 
-    try:
-        (folder / "logs").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot use {folder} for the sweep: {error.strerror}") from None
     address = trials[0].config.address
     is_local = ray_session.is_local(address)
-    with signals() as interrupted, ray_session.connect(address):
+    run_dirs = [trial.run_dir for trial in trials]
+    is_shown = progress or (progress is None and is_in_notebook())
+    with (
+        activity.running_sweep(folder, run_dirs),
+        activity.stop_requests(folder) as interrupted,
+        ray_session.connect(address),
+        show_sweep() if is_shown else contextlib.nullcontext(lambda runs: None) as show,
+    ):
         live = examined(nodes.survey(), trials[0].config)
         if is_local:
             live = [live[0]._replace(memory=nodes.this_machine().memory)]
@@ -95,8 +106,21 @@ def sweep(*sources: loading.Source, dry_run: bool = False, **settings: Any) -> S
         most = min(options.parallel or drivers, drivers)
         slots, share = share_out([trial.config for trial in waiting], live, most)
         logger.info("%d at a time, each sized to %d CPUs and %g GPUs.", slots, *share.values())
-        _run_all(waiting, deal_nodes(live, slots, share), share, interrupted)
+
+        def on_tick(running: list[SweepRun]) -> None:
+            show(lambda: [_status(trial, trial in running) for trial in trials])
+
+        _run_all(waiting, deal_nodes(live, slots, share), share, interrupted, on_tick)
         return SweepResult(folder, trials, interrupted())
+
+
+def _status(trial: SweepRun, is_running: bool) -> RunStatus:
+    """Before a run has made its folder, only the sweep knows of it."""
+    found = status_of(trial.run_dir)
+    found.run_dir = trial.run_dir.name
+    found.state = "running" if is_running else trial.status
+    found.reason = trial.error or (found.reason if found.state == "finished" else None)
+    return found
 
 
 class _Specs(dict[str, Spec]):
@@ -172,7 +196,7 @@ def deal_nodes(
 
 
 def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list[SweepRun]:
-    points = grid(sources, settings)
+    points = grid(sources, settings, _planned)
     given = points[0].values.get("run_dir") or _default_folder(sources, settings)
     if (folder := RunFolder(given)).holds_run():
         raise InputError(f"{folder.path} holds a run; a sweep needs a folder of its own")
@@ -182,7 +206,7 @@ def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> l
         values = dict.fromkeys(DECIDED_AFRESH) | values
         if mirror := values.get("mirror"):
             values["mirror"] = f"{mirror.rstrip('/')}/{name}"
-        planned = fitting.unfitted(values)
+        planned = _planned(values)
         for game in planned.games + planned.held_out:
             games.check(game)
             _check_importable(game)
@@ -195,6 +219,10 @@ def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> l
     if not any(checkpoint.all_in(trial.run_dir) for trial in trials):
         refuse_unused([*itertools.chain(*map(alternatives, sources)), settings], *idle)
     return trials
+
+
+def _planned(values: dict[str, Any]) -> Config:
+    return fitting.unfitted(inherited(values) | values)
 
 
 def _check_importable(game: str) -> None:
@@ -242,6 +270,7 @@ def _run_all(
     slots: list[list[nodes.Node]],
     share: dict[str, float],
     interrupted: Callable[[], str | None],
+    on_tick: Callable[[list[SweepRun]], None],
 ) -> None:
     queue, free = collections.deque(trials), collections.deque(slots)
     running: dict[subprocess.Popen[bytes], tuple[SweepRun, list[nodes.Node]]] = {}
@@ -266,6 +295,7 @@ def _run_all(
                 trial, own = running.pop(process)
                 free.append(own)
                 _conclude(trial, process.returncode, is_stopping)
+            on_tick([trial for trial, _ in running.values()])
     finally:
         for process in running:
             process.kill()
@@ -306,7 +336,7 @@ def _conclude(trial: SweepRun, exit_status: int, is_stopping: bool) -> None:
     if exit_status == 0:
         trial.status = "finished"
         _drop_replay(trial)
-    elif is_stopping:
+    elif is_stopping or exit_status - 128 in (signal.SIGINT, signal.SIGTERM):
         trial.status = "stopped"
     else:
         trial.status = "failed"

@@ -8,8 +8,6 @@ import dataclasses
 import json
 import logging
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +23,12 @@ from distributed_rl.results.summary import Document
 from distributed_rl.runs import checkpoint as checkpoints
 from distributed_rl.runs import files
 from distributed_rl.runs.checkpoint import Checkpoint
-from distributed_rl.runs.folder import Row
 from distributed_rl.runs.lookup import find_checkpoint, run_of
 from distributed_rl.runs.run_config import MAY_CHANGE, config_of_run
 from distributed_rl.training.train import train
 
 DEFAULT_STEPS = 100_000
 TRAINED = ("fine_tuned", "scratch")
-Display = Callable[[Config], AbstractContextManager[Callable[[Row], None]]]
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +36,7 @@ logger = logging.getLogger(__name__)
 def transfer(
     checkpoint: str | Path,
     *sources: loading.Source,
-    display: Display = lambda config: nullcontext(lambda row: None),
+    progress: bool | None = None,
     **settings: Any,
 ) -> Document:
     """Does what `drl transfer` does, and returns the document that its `--json` prints.
@@ -74,7 +70,7 @@ def transfer(
     }
     for number, ((game, kind), seeds) in enumerate(runs.items(), 1):
         logger.info("%d of %d: %s, %s.", number, len(runs), game, kind.replace("_", "-"))
-        trained = [_train(run, display) for run in seeds]
+        trained = [_train(run, progress) for run in seeds]
         by_game[game][kind] = evaluate(trained, games=game, random=False, **scoring)["games"][game]
         del by_game[game][kind]["random"]
 
@@ -140,9 +136,8 @@ def _runs(
     return runs
 
 
-def _train(run: Config, display: Display) -> Path:
-    with display(run) as show:
-        result = train(run, on_row=show)
+def _train(run: Config, progress: bool | None) -> Path:
+    result = train(run, progress=progress)
     if result.stopped_by != "total_steps":
         logger.info("Stopped by %s. The same command resumes.", result.stopped_by)
         raise Stopped(result.stopped_by)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distributed_rl.envs.spec import Spec
+from distributed_rl.replay.returns import n_step_returns
 
 BLANK = -1
 """In `Segments.stacks`, a frame from before the episode's start: all zeros."""
@@ -146,16 +147,9 @@ class SegmentWriter:
         ticks, frames = self._ticks, self._frames
         start = self._before + np.arange(self._slots)
         first = ticks[:, start]
-        reward, discount = np.zeros(first.shape), np.ones(first.shape)
-        end = np.broadcast_to(start, first.shape)
-        going = ~first["last"]
-        for ahead in range(1, self._n_step + 1):
-            tick = ticks[:, start + ahead]
-            reward += np.where(going, discount * tick["reward"], 0)
-            discount *= np.where(going, self._gamma * ~tick["terminal"], 1)
-            end = np.where(going, start + ahead, end)
-            going &= ~(tick["terminal"] | tick["last"])
-
+        reward, discount, end = n_step_returns(
+            ticks["reward"], ticks["terminal"], ticks["last"], start, self._n_step, self._gamma
+        )
         env = np.arange(len(ticks))[:, None]
         error = reward + discount * ticks["q_best"][env, end] - first["q_taken"]
         newest = np.stack([np.broadcast_to(start, end.shape), end], axis=-1)

@@ -24,6 +24,9 @@ from distributed_rl.runs import files
 
 Row = dict[str, Any]
 AXES = ("global_step", "frames", "updates", "episodes", "wall_time", "eval/step")
+LOCK_WAIT_SECONDS = 0.5  # `drl status` holds the lock for an instant, to see whether it is free
+RECENT_ROWS = 8
+RECENT_BYTES = 2**16
 
 logger = logging.getLogger(__name__)
 
@@ -113,12 +116,22 @@ class RunFolder:
         """Empty if there is none."""
         return (self.rows() or [{}])[-1]
 
+    def recent_rows(self) -> list[Row]:
+        """The last few, however long the history is."""
+        rows = []
+        with contextlib.suppress(OSError), self.metrics_file.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - RECENT_BYTES))
+            for line in file.readlines()[-RECENT_ROWS:]:
+                with contextlib.suppress(ValueError):  # the first may be cut, the last unfinished
+                    rows.append(_as_row(line, ["global_step"]))
+        return rows
+
     def _acquire(self, locks: contextlib.ExitStack) -> None:
         """Takes two locks: a file's works on network disks, and the folder's needs no room."""
         descriptor = os.open(self.path, os.O_RDONLY)
         locks.callback(os.close, descriptor)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock_soon(descriptor)
         except BlockingIOError:
             raise
         except OSError:
@@ -126,7 +139,7 @@ class RunFolder:
         else:
             has_folder_lock = True
         try:
-            locks.enter_context(filelock.FileLock(self.path / ".lock", blocking=False))
+            locks.enter_context(filelock.FileLock(self.path / ".lock", timeout=LOCK_WAIT_SECONDS))
         except OSError as error:
             if not (has_folder_lock and error.errno in NO_ROOM):
                 raise
@@ -209,6 +222,15 @@ class RunFolder:
                 logger.warning("%s, line %d is damaged: %s.", self.metrics_file, number, error)
             self._named_lines.add(line)
             return None
+
+
+def _lock_soon(descriptor: int) -> None:
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.01)
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _as_row(line: bytes, required: Collection[str]) -> Row:

@@ -13,6 +13,7 @@ from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint, mirror
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.fork import settings_of_fork
 from distributed_rl.runs.lookup import find_checkpoint
 
 MAY_CHANGE = loading.tagged(Config, Role.INCIDENTAL)
@@ -21,6 +22,10 @@ MAY_CHANGE = loading.tagged(Config, Role.INCIDENTAL)
 def config_of_run(sources: Sequence[loading.Source]) -> Config:
     """The run's settings. Those saved in its folder or mirror replace the defaults."""
     given = loading.stack(Config, sources)
+    if parent := loading.build(Config, {"fork": given.get("fork")}).fork:
+        given["fork"] = str(Path(parent).expanduser().resolve())
+    elif "fork" in given:
+        given["fork"] = None
     place, stored = _stored(given)
     if not stored:
         return _fresh(given)
@@ -55,12 +60,27 @@ def of_checkpoint(run: Path) -> dict[str, Any]:
     return loading.flatten(record.config.model_dump()) if record else {}
 
 
+def inherited(given: dict[str, Any]) -> dict[str, Any]:
+    """What a new run takes from the one named in `fork` or `init_from`, unless it is `given`."""
+    parents = loading.build(Config, {key: given.get(key) for key in ("fork", "init_from")})
+    if parents.fork:
+        return settings_of_fork(given)
+    if not parents.init_from:
+        return {}
+    parent = checkpoint.record_of(find_checkpoint(parents.init_from)).config
+    task = set() if "games" in given else {"games", "held_out", "env"}
+    values = loading.flatten(parent.model_dump(include={"network", *task}))
+    if parent.network.head != "scalar" or parent.network.value_rescaling:
+        values["replay.first_priority"] = "max"  # the only kind that such a network can use
+    return values
+
+
 def _fresh(given: dict[str, Any]) -> Config:
-    """A new run's. With `init_from`, what is unset of the network is as in that checkpoint."""
+    given = inherited(given) | given
+    if given.get("fork"):  # its parent's settings were fitted already
+        return loading.build(Config, given)
     asked = fitting.unfitted(given)
-    if asked.init_from:
-        network = checkpoint.record_of(find_checkpoint(asked.init_from)).config.network
-        given = loading.flatten({"network": network.model_dump()}) | given
+    given |= {"forked_at.steps": 0, "forked_at.updates": 0}
     return fitting.fit(given, has_images=describe(asked.games, asked.env).pixels)
 
 

@@ -1,15 +1,15 @@
-"""Where a run starts: afresh, from another run's weights, or from its own last checkpoint."""
+"""Where a run starts: afresh, from another run, or from its own last checkpoint."""
 
 import dataclasses
 import logging
 from collections.abc import Sequence
 
 from distributed_rl.agent.network import check_network
-from distributed_rl.config.training import Config
+from distributed_rl.config.training import Config, ForkPoint
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.errors import InputError
 from distributed_rl.games import is_held_out
-from distributed_rl.runs import checkpoint, files
+from distributed_rl.runs import checkpoint, files, fork
 from distributed_rl.runs.checkpoint import Checkpoint, Counters
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.lookup import find_checkpoint
@@ -27,6 +27,8 @@ class Start:
     trained_on: list[str]
     snapshot: Snapshot
     earlier_arguments: Sequence[dict] = ()
+    is_new: bool = True
+    """Whether the folder has no checkpoint of its own yet."""
 
 
 def start(config: Config, folder: RunFolder) -> tuple[Start, Spec]:
@@ -36,20 +38,54 @@ def start(config: Config, folder: RunFolder) -> tuple[Start, Spec]:
         spec = _spec_that_fits(saved, config, "the run's checkpoint")
         snapshot = Snapshot(saved.counters.updates, saved.network, saved.training_state)
         earlier = saved.earlier_arguments
-        return Start(config, folder, saved.counters, saved.trained_on, snapshot, earlier), spec
-    if not config.init_from:
+        resumed = Start(
+            config, folder, saved.counters, saved.trained_on, snapshot, earlier, is_new=False
+        )
+        return resumed, spec
+    if config.fork:
+        parent = fork.read_parent(config)
+        counters = parent.counters
+        point = ForkPoint(steps=counters.steps, updates=counters.updates)
+        config = config.model_copy(update={"forked_at": point})
+        snapshot = Snapshot(counters.updates, parent.network, parent.training_state)
+    elif config.init_from:
+        parent = checkpoint.read(find_checkpoint(config.init_from))
+        counters = Counters()
+        snapshot = Snapshot(0, parent.network)
+    else:
         spec = describe(config.games, config.env)
         return Start(config, folder, Counters(), config.games, Snapshot(0)), spec
 
-    parent = checkpoint.read(find_checkpoint(config.init_from))
-    spec = _spec_that_fits(parent, config, f"init_from={config.init_from}")
+    name = f"fork={config.fork}" if config.fork else f"init_from={config.init_from}"
+    spec = _spec_that_fits(parent, config, name)
     if config.env.frame_stack not in (None, spec.stack):
-        raise InputError(f"init_from={config.init_from} needs --env.frame_stack={spec.stack}")
+        raise InputError(f"{name} needs --env.frame_stack={spec.stack}")
     if seen := [game for game in config.held_out if not is_held_out(game, parent.trained_on)]:
-        raise InputError(f"{', '.join(seen)} cannot be held out: {config.init_from} trained on it")
+        raise InputError(f"{', '.join(seen)} cannot be held out: {name} trained on it")
     trained_on = list(dict.fromkeys(parent.trained_on + config.games))
     earlier = [*parent.earlier_arguments, parent.config.env.arguments]
-    return Start(config, folder, Counters(), trained_on, Snapshot(0, parent.network), earlier), spec
+    return Start(config, folder, counters, trained_on, snapshot, earlier), spec
+
+
+def fill_folder(start: Start, spec: Spec) -> None:
+    """Once nothing can refuse the run any more, makes its folder ready."""
+    config, folder, counters = start.config, start.folder, start.counters
+    folder.write_config(config)
+    folder.rewind(counters.steps)
+    if config.fork and start.is_new:
+        logger.info("Forking %s at step %s.", config.fork, f"{counters.steps:,}")
+        _, network, training_state = start.snapshot
+        assert network is not None
+        first = Checkpoint(
+            config,
+            spec,
+            counters,
+            start.trained_on,
+            network,
+            training_state,
+            start.earlier_arguments,
+        )
+        fork.take_over(folder, first)
 
 
 def latest_whole_checkpoint(folder: RunFolder) -> Checkpoint | None:

@@ -21,15 +21,18 @@ from distributed_rl.envs.spec import Spec, describing_once
 from distributed_rl.errors import InputError, RunError, one_line
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
 from distributed_rl.runs import checkpoint, mirror
+from distributed_rl.runs.activity import StatusFile, stop_requests
+from distributed_rl.runs.event_file import check_tensorboard, write_events
 from distributed_rl.runs.folder import Row, RunFolder
 from distributed_rl.runs.run_config import config_of_run
 from distributed_rl.runs.saved_replay import Contents
 from distributed_rl.runs.storage import Storage
 from distributed_rl.runs.unused import refuse_unused, unused
-from distributed_rl.signals import signals
 from distributed_rl.training import description, gpus, layout, nodes, resume
 from distributed_rl.training.coordinator import Coordinator
+from distributed_rl.training.live import is_in_notebook
 from distributed_rl.training.outputs import open_outputs
+from distributed_rl.training.progress import show_progress
 from distributed_rl.training.ray_fleet import RayFleet
 
 logger = logging.getLogger(__name__)
@@ -54,29 +57,39 @@ class TrainResult:
 
 @describing_once()
 def train(
-    *config: Source, on_row: Callable[[Row], None] = lambda row: None, **settings: Any
+    *config: Source,
+    on_row: Callable[[Row], None] = lambda row: None,
+    progress: bool | None = None,
+    **settings: Any,
 ) -> TrainResult:
     """Trains, or resumes the run in `run_dir`, as `drl train` does.
 
     `config` is preset names, YAML paths, dictionaries or a `Config`, applied left to right, and
     then `settings`: `train("pong", {"learner.lr": 1e-4}, seed=3)`. `on_row` gets each row of
-    metrics as it is logged.
+    metrics as it is logged. `progress` shows them as the command does; unset, in a notebook only.
     """
     began = time.monotonic()
     resolved = config_of_run([*config, settings])
     for game in resolved.games + resolved.held_out:
         games.check(game)
     _check_updates_are_due(resolved)
+    check_tensorboard(resolved)
 
     label = resolved.games[0] if len(resolved.games) == 1 else f"{len(resolved.games)}-games"
     folder = RunFolder(resolved.run_dir) if resolved.run_dir else RunFolder.fresh(label)
     resolved = resolved.model_copy(update={"run_dir": str(folder.path)})
-    with folder.lock():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(folder.lock())
+        status = stack.enter_context(
+            StatusFile(folder.path, resolved.total_steps, resolved.max_minutes)
+        )
+        if progress or (progress is None and is_in_notebook()):
+            on_row = _both(stack.enter_context(show_progress(resolved)), on_row)
         if resolved.mirror:
             mirror.restore(folder, resolved.mirror)
         start, spec = resume.start(resolved, folder)
         counters = start.counters
-        if not counters.steps:
+        if start.is_new:
             refuse_unused([*config, settings], unused(resolved, spec))
         check_network(resolved, spec)
         try_objective(resolved, spec, start.snapshot.training_state)
@@ -84,9 +97,11 @@ def train(
             if not counters.updates:
                 raise RunError(f"{folder.path} reached total_steps with no update made: raise it")
             logger.info("%s has already reached total_steps=%s.", folder.path, resolved.total_steps)
+            write_events(resolved, folder)
             stopped_by = _finish_evaluation(start, on_row) or "total_steps"
         else:
-            stopped_by, counters = _run(start, spec, began, on_row)
+            stopped_by, counters = _run(start, spec, began, status, on_row)
+        status.end(stopped_by)
 
     recent, saved = counters.recent_returns, checkpoint.all_in(folder.path)
     return TrainResult(
@@ -97,6 +112,14 @@ def train(
         recent_return=sum(recent) / len(recent) if recent else None,
         stopped_by=stopped_by,
     )
+
+
+def _both(first: Callable[[Row], None], second: Callable[[Row], None]) -> Callable[[Row], None]:
+    def on_row(row: Row) -> None:
+        first(row)
+        second(row)
+
+    return on_row
 
 
 def _check_updates_are_due(config: Config) -> None:
@@ -112,6 +135,7 @@ def _run(
     start: resume.Start,
     spec: Spec,
     began: float,
+    status: StatusFile,
     on_row: Callable[[Row], None],
 ) -> tuple[str, checkpoint.Counters]:
     config, folder, steps = start.config, start.folder, start.counters.steps
@@ -121,14 +145,13 @@ def _run(
     if is_local and (config.learner.device == "cpu" or not torch.cuda.device_count()):
         # With no GPU to try, a run that cannot fit is refused before Ray starts.
         plan = layout.plan(config, spec, [nodes.this_machine()], True, cost)
-    with signals() as interrupted, ray_session.connect(config.address):
+    with stop_requests(folder.path) as interrupted, ray_session.connect(config.address):
         live = gpus.examined(nodes.survey(), config)
         plan = plan or layout.plan(config, spec, live, is_local, cost)
-        folder.write_config(config)
-        folder.rewind(steps)
-        logger.info(
-            "%s %s", f"Resuming at step {steps:,} in" if steps else "Run folder:", folder.path
-        )
+        status.has_begun = True
+        resume.fill_folder(start, spec)
+        action = "Run folder:" if start.is_new else f"Resuming at step {steps:,} in"
+        logger.info("%s %s", action, folder.path)
         protocol = f": {config.env.describe()}" if spec.atari else ""
         logger.info("Playing %s%s.", ", ".join(config.games), protocol)
         if probed:
@@ -169,7 +192,7 @@ def _finish_evaluation(start: resume.Start, on_row: Callable[[Row], None]) -> st
     if not evaluation.waiting:
         return None
     with (
-        signals() as interrupted,
+        stop_requests(start.folder.path) as interrupted,
         ray_session.connect(start.config.address),
         open_outputs(start, on_row) as outputs,
     ):

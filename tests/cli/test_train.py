@@ -12,7 +12,10 @@ import time
 import psutil
 import pytest
 
+from distributed_rl.cli.help import COMMON_SETTINGS
 from distributed_rl.cli.main import COMMANDS, main
+from distributed_rl.config import loading
+from distributed_rl.config.training import Config
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.lookup import find_checkpoint
@@ -48,6 +51,47 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("typed", "suggested"),
+    [
+        ("learner.lr_schedul", "learner.lr_schedule"),
+        ("lerner.gamma", "learner.gamma"),
+        ("replay.gamma", "learner.gamma"),
+        ("total-steps", "total_steps"),
+        ("batchsize", "learner.batch_size"),
+        ("learning_rate", "learner.lr"),
+        ("replay.buffer_size", "replay.capacity"),
+        ("learner.momentum", None),
+        ("learner.lr_decay", None),
+        ("network.dropout", None),
+        ("verbose", None),
+    ],
+)
+def test_only_a_near_setting_is_suggested(typed, suggested, capsys):
+    assert main(["train", f"--{typed}=1"]) == 2
+    hint = f"; did you mean {suggested!r}?" if suggested else ""
+    assert capsys.readouterr().err == f"drl: unknown setting {typed!r}{hint}\n"
+
+
+def help_of(capsys, *arguments):
+    with pytest.raises(SystemExit) as ending:
+        main(list(arguments))
+    assert ending.value.code == 0
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["train", "sweep", "submit"])
+def test_help_is_one_screen_and_the_rest_is_there_on_request(command, capsys):
+    short = help_of(capsys, command, "--help")
+    assert len(short.splitlines()) <= 36 and max(map(len, short.splitlines())) <= 80
+    assert all(f"\n  {name} " in short for name in loading.presets_by_name())
+    assert COMMON_SETTINGS.keys() <= loading.fields(Config).keys()
+    everything = help_of(capsys, command, "--help=all")
+    assert all(f"--{key} " in everything for key in loading.fields(Config))
+    group = help_of(capsys, command, "--help", "replay")
+    assert "--replay.capacity" in group and "--learner." not in group
 
 
 def test_printed_settings_are_a_config_file(capsys, tmp_path):

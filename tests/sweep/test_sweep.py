@@ -144,10 +144,8 @@ def test_a_run_is_not_finished_until_its_last_checkpoint_is_scored(tmp_path):
 
 
 @pytest.mark.parametrize(("pending_steps", "status"), [(15.5, "finished"), (16, "waiting")])
-def test_a_run_is_not_finished_while_it_owes_an_update(configure, pending_steps, status):
-    saved_run(
-        configure("debug"), steps=2000, pending_steps=pending_steps
-    )  # an update every 16 steps
+def test_a_run_is_not_finished_while_an_update_is_due(configure, pending_steps, status):
+    saved_run(configure("debug"), steps=2000, pending_steps=pending_steps)  # 16 to an update
 
     assert sweep("debug", run_dir="s", dry_run=True).trials[0].status == status
 
@@ -179,7 +177,7 @@ def test_damage_in_a_run_is_named_and_holds_up_no_sweep(configure, capsys):
         ({"steps": 500, "recent_returns": [3] * 50}, False),
     ],
 )
-def test_only_a_run_that_reached_its_goal_loses_its_replay(configure, counters, is_kept):
+def test_only_a_run_that_is_over_loses_its_replay(configure, counters, is_kept):
     settings = {"max_minutes": 1, "stop_at_return": 3}
     [trial] = sweep("debug", run_dir="s", dry_run=True, **settings).trials
     saved_run(configure("debug", settings), **counters)

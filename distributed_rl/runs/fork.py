@@ -1,0 +1,145 @@
+"""A fork continues a run in a new folder: what it may change, and what it takes along."""
+
+import itertools
+import logging
+import math
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from distributed_rl.config import loading
+from distributed_rl.config.training import Config
+from distributed_rl.errors import InputError
+from distributed_rl.replay.relabel import RETURN_SETTINGS, relabelled
+from distributed_rl.runs import checkpoint, files
+from distributed_rl.runs.checkpoint import Checkpoint
+from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint, run_of
+from distributed_rl.runs.saved_replay import SavedReplay
+
+logger = logging.getLogger(__name__)
+
+NOT_INHERITED = (
+    *("run_dir", "mirror", "address", "init_from", "fork", "forked_at.steps", "forked_at.updates"),
+    *("max_minutes", "stop_at_return", "wandb.group", "cluster.cpus", "cluster.gpus"),
+)
+KEPT = (
+    "learner.optimizer",
+    *("replay.sequence_steps", "replay.sequence_period_steps", "replay.burn_in_steps"),
+)
+"""With the network's settings, these decide the shape of what a fork takes along."""
+SEGMENTS_AT_ONCE = 512
+
+
+def settings_of_fork(given: dict[str, Any]) -> dict[str, Any]:
+    """The parent's, as far as they carry over. `given` is by dotted key."""
+    parent = checkpoint.record_of(find_checkpoint(given["fork"])).config
+    stored = loading.flatten(parent.model_dump())
+    values = {key: value for key, value in stored.items() if key not in NOT_INHERITED}
+    values["fitted"] = [key for key in parent.fitted if key not in given]
+    if given.keys() & {"learner.n_step", "replay.segment_steps"}:
+        values["replay.segment_steps"] = parent.segment_steps
+    return values
+
+
+def read_parent(config: Config) -> Checkpoint:
+    """Refuses a fork that could not take all of it along."""
+    assert config.fork
+    path = find_checkpoint(config.fork)
+    if not (path / "training_state.safetensors").exists():
+        raise InputError(f"{path} has weights alone, and no optimiser to fork: use --init_from")
+    parent = checkpoint.read(path, training_state=True)
+    kept = [*KEPT, "learner.n_step"] if config.network.has_memory else list(KEPT)
+    changed = _changed(parent.config, config, kept)
+    if config.segment_steps != parent.config.segment_steps:
+        changed.append("replay.segment_steps")
+    if changed:
+        raise InputError(
+            f"a fork keeps the optimiser and replay, so it cannot change {', '.join(changed)}; "
+            "--init_from takes the weights alone"
+        )
+    if parent.counters.is_complete(config):
+        raise InputError(
+            f"{config.fork} is at step {parent.counters.steps:,} already: "
+            "give the fork a larger --total_steps"
+        )
+    return parent
+
+
+def take_over(folder: RunFolder, fork: Checkpoint) -> None:
+    """Gives a new folder its parent's history and replay, and `fork` as its first checkpoint.
+
+    That comes last. From then on the fork is a run like any other, and needs its parent no more.
+    """
+    assert fork.config.fork
+    path = find_checkpoint(fork.config.fork)
+    parent, steps = RunFolder(run_of(path)), fork.counters.steps
+    copied_before_a_kill = len(folder.rows())
+    for row in itertools.islice(parent.stream_rows(), copied_before_a_kill, None):
+        if row["global_step"] <= steps:
+            folder.append(row)
+    staging = folder.path / ".parent"
+    try:
+        _link_replay(parent.path, staging)
+        _copy_replay(staging, checkpoint.record_of(path).config, folder.path, fork)
+    finally:
+        files.remove(staging)
+    checkpoint.write(checkpoint.path_for(folder.path, steps), fork)
+
+
+def _changed(before: Config, after: Config, keys: Sequence[str]) -> list[str]:
+    old, new = loading.flatten(before.model_dump()), loading.flatten(after.model_dump())
+    return [key for key in keys if old[key] != new[key]]
+
+
+def _link_replay(parent: Path, staging: Path) -> None:
+    """A view of the parent's replay that holds still, even if the parent is running."""
+    replay = parent / "replay"
+    while True:
+        files.remove(staging)
+        records = checkpoint.step_folders(replay)
+        try:
+            for file in list(replay.glob("[!.]*/[!.]*")):
+                _link(file, staging / file.relative_to(parent))
+        except FileNotFoundError:
+            continue
+        if checkpoint.step_folders(replay) == records:
+            return
+
+
+def _link(source: Path, copy: Path) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, copy)
+    except OSError:  # another disk, or another user's file
+        shutil.copyfile(source, copy)
+
+
+def _copy_replay(source_run: Path, trained: Config, run: Path, fork: Checkpoint) -> None:
+    config, steps = fork.config, fork.counters.steps
+    capacity = math.ceil(config.replay.capacity / config.segment_steps)
+    source = SavedReplay(source_run, fork.spec, capacity)
+    copy = SavedReplay(run, fork.spec, capacity)
+    numbers = list(source.open(steps).numbers)[-capacity:]
+    saved_at = [checkpoint.step_of(path) for path in checkpoint.step_folders(source_run / "replay")]
+    if numbers and steps not in saved_at:
+        logger.warning("The parent has only its replay of step %s.", f"{saved_at[-1]:,}")
+    changed = _changed(trained, config, RETURN_SETTINGS)
+    copied: list[int] = []
+    for first in range(0, len(numbers), SEGMENTS_AT_ONCE):
+        if (read := source.read(numbers[first : first + SEGMENTS_AT_ONCE])) is None:
+            continue
+        segments = read.segments
+        if changed and not segments.facts:
+            logger.warning("Replay saved by 0.1.0 cannot follow a change of %s.", changed[0])
+            continue
+        if changed:
+            segments = relabelled(segments, config, fork.spec)
+        copy.append(segments, read.numbers.tolist(), oldest=0)
+        copied += read.numbers.tolist()
+    if copied:
+        copy.hold(copied)
+        copy.record(steps, [])
+        copy.tidy(steps)

@@ -1,0 +1,121 @@
+"""Runs that start from another: `fork` takes everything along, and `init_from` the weights."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from distributed_rl import InputError, sweep, train
+from distributed_rl.agent.optimizer import scheduled_lr
+from distributed_rl.runs import checkpoint
+from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.lookup import find_checkpoint
+from distributed_rl.runs.run_config import config_of_run
+from distributed_rl.runs.saved_replay import SavedReplay
+
+pytestmark = pytest.mark.usefixtures("local_ray")
+
+PARENT = {
+    "games": "CartPole-v1",
+    "total_steps": 4000,
+    "env.kwargs.max_episode_steps": 50,
+    "network": {"hidden": 16, "head": "hl_gauss"},
+    "replay": {"first_priority": "max", "samples_per_step": 2},
+    "learner": {"batch_size": 64, "lr_schedule_steps": 8000},
+    "exploration.anneal_steps": 8000,
+    "workers": {"count": 1, "envs": 4},
+    "wandb.mode": "disabled",
+    "eval.period_steps": None,
+}
+
+
+@pytest.fixture(scope="module")
+def parent(local_ray, tmp_path_factory):
+    return train(PARENT, run_dir=tmp_path_factory.mktemp("parent")).run_dir
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def replay_of(run):
+    record = checkpoint.latest_record(run)
+    replay = SavedReplay(run, record.spec, 1)
+    return replay.read(replay.open(record.counters.steps).numbers).segments
+
+
+def test_a_fork_takes_everything_along_and_then_needs_its_parent_no_more(parent, tmp_path):
+    moved = shutil.copytree(parent, tmp_path / "a")
+    before, history = contents(moved), RunFolder(moved).rows()
+    changes = {"learner": {"gamma": 0.5, "n_step": 5}, "replay.samples_per_step": 4}
+    command = {"fork": moved, "run_dir": tmp_path / "b", **changes}
+    result = train(command, total_steps=4800)
+    assert contents(moved) == before
+
+    theirs = checkpoint.read(find_checkpoint(moved), training_state=True)
+    first = checkpoint.read(checkpoint.path_for(result.run_dir, 4000), training_state=True)
+    assert first.counters == theirs.counters
+    np.testing.assert_equal(first.network, theirs.network)
+    np.testing.assert_equal(first.training_state, theirs.training_state)
+    config = first.config
+    assert (config.fork, config.forked_at.steps) == (str(moved), 4000)
+
+    # No second warm-up, and ε and the learning rate go on from where they were.
+    assert result.updates - theirs.counters.updates in (50, 51)
+    rows = RunFolder(result.run_dir).rows()
+    assert rows[: len(history)] == history
+    assert rows[-1]["charts/epsilon"] == pytest.approx(0.45, abs=0.06)
+    assert rows[-1]["replay/size"] == 4800
+    rate = scheduled_lr(config.learner, config.step_of_update(result.updates))
+    assert rate == pytest.approx(scheduled_lr(theirs.config.learner, 4800), rel=0.02)
+
+    old, new = replay_of(moved), replay_of(result.run_dir)
+    assert np.array_equal(new.action[: len(old.action)], old.action)
+    assert set(new.discount[new.priority != 0].tolist()) <= {0, *(0.5**n for n in range(1, 6))}
+
+    shutil.rmtree(moved)
+    assert train(command, total_steps=5000).steps == 5000
+    with pytest.raises(InputError, match="cannot change fork"):
+        train(command, fork=parent)
+
+
+def test_a_run_of_version_1_can_be_forked_and_is_left_as_it_was(tmp_path, caplog):
+    stored = Path(__file__).parents[1] / "runs/stored/version-1"
+    old = shutil.copytree(stored, tmp_path / "old")
+    before = contents(old)
+    result = train({"wandb.mode": "disabled"}, fork=old, run_dir=tmp_path / "new", total_steps=120)
+    assert contents(old) == before
+    assert RunFolder(result.run_dir).last_row()["replay/size"] == 120
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"total_steps": 4000}, "give the fork a larger --total_steps"),
+        ({"network.hidden": 8}, "needs --network.hidden=16"),
+        ({"learner.optimizer": "adam"}, "cannot change learner.optimizer"),
+        ({"replay.segment_steps": 7}, "cannot change replay.segment_steps"),
+        ({"games": "Acrobot-v1"}, "cannot play Acrobot-v1"),
+        ({"init_from": "a"}, "not both"),
+        ({"fork": "nothing"}, "nothing does not exist"),
+        ({"exploration.ladder_base": 0.1}, "has no effect"),
+    ],
+)
+def test_a_fork_that_cannot_work_is_refused_and_leaves_nothing(parent, tmp_path, mistake, message):
+    with pytest.raises(InputError, match=message):
+        train({"fork": parent, "total_steps": 5000}, mistake, run_dir=tmp_path / "b")
+    assert not list(tmp_path.iterdir())
+
+
+def test_init_from_alone_takes_the_game_and_the_network(parent):
+    theirs, ours = checkpoint.latest_record(parent).config, config_of_run([{"init_from": parent}])
+    assert (ours.games, ours.env, ours.network) == (theirs.games, theirs.env, theirs.network)
+    assert config_of_run([{"init_from": parent, "games": "CartPole-v0"}]).env.kwargs == {}
+
+
+def test_a_sweep_of_forks_is_named_after_the_parents_game(parent, tmp_path):
+    axes = {"learner.final_lr_fraction": [0.1, 0.2], "total_steps": 5000}
+    trials = sweep(fork=str(parent), run_dir=tmp_path, dry_run=True, **axes).trials
+    assert [trial.config.learner.final_lr_fraction for trial in trials] == [0.1, 0.2]
+    assert all(trial.run_dir.name.startswith("CartPole-v1,") for trial in trials)
