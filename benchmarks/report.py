@@ -23,7 +23,7 @@ from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.evaluation.play import Rules
-from distributed_rl.results.records import Record, Records, Series, freeze
+from distributed_rl.results.records import EpisodeRecord, Records, Series, freeze
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.checkpoint import Checkpoint, Counters
 from distributed_rl.runs.folder import RunFolder
@@ -40,7 +40,8 @@ OTHER_METRICS = (
 
 def make_run(path: Path, game: str, n_step: int, seed: int, rows: int) -> None:
     rng = np.random.default_rng([seed, n_step, *game.encode()])
-    folder, (random, human) = RunFolder(path), games.references()[game]
+    folder = RunFolder(path)
+    random, human = games.references()[game]
     config = load(Config, [{"games": game, "seed": seed, "learner.n_step": n_step}])
     folder.write_config(config)
     level = np.random.default_rng(list(game.encode())).lognormal() * rng.lognormal(0, 0.2)
@@ -61,7 +62,8 @@ def make_run(path: Path, game: str, n_step: int, seed: int, rows: int) -> None:
             row |= {"charts/episodic_return": score, "charts/recent_return": score}
             file.write(f"{json.dumps(row)[:-1]}, {tail}\n")
 
-    spec, last = describe([game], config.env), checkpoint.path_for(path, STEPS)
+    spec = describe([game], config.env)
+    last = checkpoint.path_for(path, STEPS)
     checkpoint.write(last, Checkpoint(config, spec, Counters(STEPS), [game], {}, None))
     protocol = freeze(Rules(ProtocolChanges().applied_to(config.env), spec, EPSILON).describe())
     final = Series(STEPS, checkpoint.weights_hash(last), game, False, protocol, 0)
@@ -70,7 +72,7 @@ def make_run(path: Path, game: str, n_step: int, seed: int, rows: int) -> None:
     for series in *earlier, final, final.at_random():
         count = 10 if series in earlier else 30
         for number, score in enumerate(scores(np.full(count, series.step))):
-            records.add(series, number, Record(score, 1000, False, count))
+            records.add(series, number, EpisodeRecord(score, 1000, False, count))
 
 
 def main() -> None:
@@ -81,7 +83,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = arguments.keep or Path(scratch)
         for game, n_step, seed in itertools.product(games.references(), (1, 3, 5), range(3)):
-            if not (path := root / f"{game},learner.n_step={n_step},seed={seed}").exists():
+            path = root / f"{game},learner.n_step={n_step},seed={seed}"
+            if not path.exists():
                 make_run(path, game, n_step, seed, arguments.rows)
         histories = [file.stat().st_size for file in root.glob("*/metrics.jsonl")]
         print(f"{len(histories)} runs, {sum(histories) / 1e9:.2f} GB of rows")

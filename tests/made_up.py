@@ -9,7 +9,7 @@ from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import describe
 from distributed_rl.evaluation.play import Rules
-from distributed_rl.results.records import Record, Records, Series, freeze
+from distributed_rl.results.records import EpisodeRecord, Records, Series, freeze
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
 
@@ -26,7 +26,8 @@ def scored_run(path, returns, step=100, protocol=None, planned=None, **settings)
     for game, scores in returns.items():
         series = Series(step, weights, game, game not in config.games, freeze(rules.describe()), 0)
         for number, score in enumerate(scores):
-            records.add(series, number, Record(float(score), 9, False, planned or len(scores)))
+            record = EpisodeRecord(float(score), 9, False, planned or len(scores))
+            records.add(series, number, record)
     return path
 
 

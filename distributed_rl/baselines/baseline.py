@@ -9,11 +9,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
-from distributed_rl.baselines import results
-from distributed_rl.baselines.experiment import Experiment
-from distributed_rl.baselines.results import Result
-from distributed_rl.baselines.settings import BaselineConfig, resolve
-from distributed_rl.baselines.trial import Outcome
+from distributed_rl.baselines import trial_summary
+from distributed_rl.baselines.baseline_config import BaselineConfig, Variant, load_baseline_config
+from distributed_rl.baselines.features import KINDS_WITH_RANGE
+from distributed_rl.baselines.trial import TrialResult
+from distributed_rl.baselines.trial_setup import TrialSetup, make_setup
+from distributed_rl.baselines.trial_summary import Result
 from distributed_rl.baselines.trial_tasks import run_jobs
 from distributed_rl.config import loading
 from distributed_rl.errors import InputError
@@ -35,21 +36,21 @@ def baseline(*sources: loading.Source, **settings: Any) -> Result:
     """
     if isinstance(settings.get("env_kwargs"), Mapping):
         settings["env_kwargs"] = json.dumps(settings["env_kwargs"])
-    config = resolve([*sources, settings])
-    experiment = Experiment(config)
-    logger.info("%s", _describe(experiment))
+    config = load_baseline_config([*sources, settings])
+    setup = make_setup(config)
+    logger.info("%s", _describe(setup))
     folder = RunFolder(config.run_dir) if config.run_dir else RunFolder.fresh(config.env)
     with folder.lock():
         _refuse_another_run(folder, config)
-        figures, rows = measure(experiment)
-        states = experiment.points[experiment.shown]
+        figures, rows = measure(setup)
+        states = setup.points[setup.shown]
         document = {
             "env": config.env,
             "run_dir": os.fspath(folder.path),
-            "dynamics": "live" if experiment.live else "table",
-            "features": experiment.features.kind,
-            "max_episode_steps": experiment.time_limit,
-            "states": states.astype(int if experiment.observations.shape else float).tolist(),
+            "dynamics": "live" if setup.live else "table",
+            "features": setup.features.kind,
+            "max_episode_steps": setup.time_limit,
+            "states": states.astype(int if setup.observations.shape else float).tolist(),
             "algorithms": figures,
         }
         folder.write_config(config)
@@ -59,48 +60,48 @@ def baseline(*sources: loading.Source, **settings: Any) -> Result:
             for row in rows:
                 tracker.log(row)
             if config.pictures:  # drawn while W&B takes the rows
-                from distributed_rl.baselines import pictures  # matplotlib is slow to import
+                from distributed_rl.baselines import baseline_plots  # matplotlib is slow to import
 
-                pictures.draw(folder.path / "pictures", experiment, figures, rows)
+                baseline_plots.draw(folder.path / "pictures", setup, figures, rows)
     return document
 
 
-def measure(experiment: Experiment) -> tuple[Result, list[Result]]:
+def measure(setup: TrialSetup) -> tuple[Result, list[Result]]:
     """Each variant's figures, and the rows of all their curves."""
-    variants = experiment.variants
+    variants = setup.variants
     planners = [variant for variant in variants if variant.algorithm.method == "plan"]
-    figures = {variant.label: results.plan(experiment, variant) for variant in planners}
+    figures = {variant.label: trial_summary.plan(setup, variant) for variant in planners}
     # Seed by seed, so that every batch holds a like mix of quick and slow algorithms.
     jobs = [
         (variant, seed)
-        for seed in range(experiment.config.seeds)
+        for seed in range(setup.config.seeds)
         for variant in variants
         if variant.algorithm.samples or (variant.algorithm.method == "sweep" and seed == 0)
     ]
-    outcomes: dict[Any, list[Outcome]] = {variant: [] for variant, _ in jobs}
+    trials: dict[Variant, list[TrialResult]] = {variant: [] for variant, _ in jobs}
     console = Console(stderr=True)
     quiet = not console.is_terminal
-    running = run_jobs(experiment, jobs)
+    running = run_jobs(setup, jobs)
     progress = track(running, "runs", len(jobs), console=console, transient=True, disable=quiet)
-    for (variant, _), outcome in zip(jobs, progress, strict=True):
-        outcomes[variant].append(outcome)
+    for (variant, _), result in zip(jobs, progress, strict=True):
+        trials[variant].append(result)
     rows = []
-    for variant, each in outcomes.items():
-        figures[variant.label] = results.summarise(experiment, variant, each)
-        rows += results.history(variant.label, each)
+    for variant, results in trials.items():
+        figures[variant.label] = trial_summary.summarise(setup, variant, results)
+        rows += trial_summary.history(variant.label, results)
     return {variant.label: figures[variant.label] for variant in variants}, rows
 
 
-def _describe(experiment: Experiment) -> str:
-    features = experiment.features
-    dynamics = "calling its step()" if experiment.live else "drawing from its transition table"
-    reason = f", since {experiment.obstacle}" if experiment.obstacle else ""
+def _describe(setup: TrialSetup) -> str:
+    features = setup.features
+    dynamics = "calling its step()" if setup.live else "drawing from its transition table"
+    reason = f", since {setup.obstacle}" if setup.obstacle else ""
     span = ""
-    if features.kind in ("aggregation", "tiles", "fourier"):
+    if features.kind in KINDS_WITH_RANGE:
         span = f" from {features.low.round(3).tolist()} to {features.high.round(3).tolist()}"
     return (
-        f"{experiment.config.env}: {features.count:,} features ({features.kind}){span}, "
-        f"time limit {experiment.time_limit:,}, {dynamics}{reason}"
+        f"{setup.config.env}: {features.count:,} features ({features.kind}){span}, "
+        f"time limit {setup.time_limit:,}, {dynamics}{reason}"
     )
 
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from distributed_rl import games
 from distributed_rl.baselines import problems  # noqa: F401  (registers them)
-from distributed_rl.baselines.settings import MAX_EPISODE_STEPS, BaselineConfig
+from distributed_rl.baselines.baseline_config import MAX_EPISODE_STEPS, BaselineConfig
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs import gym
 from distributed_rl.errors import InputError
@@ -24,10 +24,12 @@ Coordinates = tuple[float, ...]
 def open_env(config: BaselineConfig) -> gymnasium.Env:
     """The environment, under a time limit. An Atari game shows its RAM, under DQN's protocol."""
     games.check(config.env)
-    name, options = config.env, config.env_options
+    name = config.env
+    options = config.env_options
     default_steps = DEFAULT_EPISODE_STEPS
     if games.is_atari(name):
-        (rom, variant), protocol = games.split(name), EnvConfig()
+        rom, variant = games.split(name)
+        protocol = EnvConfig()
         default_steps = protocol.max_frames // protocol.frame_skip
         options = {
             "obs_type": "ram",
@@ -52,7 +54,8 @@ def open_env(config: BaselineConfig) -> gymnasium.Env:
         if not config.env_options:
             raise
         raise InputError(f"{config.env} refused {config.env_kwargs}: {error!r:.200}") from error
-    if not isinstance(space := env.action_space, gymnasium.spaces.Discrete):
+    space = env.action_space
+    if not isinstance(space, gymnasium.spaces.Discrete):
         kind = "continuous" if isinstance(space, gymnasium.spaces.Box) else "not one of a set"
         raise InputError(f"{name} needs discrete actions, but its are {kind}: {space}")
     return gym.limited(env, default_steps)
@@ -69,16 +72,26 @@ def time_limit(env: gymnasium.Env) -> int:
     return int(min([MAX_EPISODE_STEPS, *(limit._max_episode_steps for limit in limits)]))
 
 
-def random_play(env: Any, steps: int) -> Iterator[tuple[Any, int, float, Any, bool]]:
-    """(observation, action, reward, next observation, terminated), the same each time."""
-    over, first = False, int(env.action_space.start)
+class RandomStep(NamedTuple):
+    observation: Any
+    action: int  # counted from 0
+    reward: float
+    next_observation: Any
+    terminated: bool
+
+
+def random_play(env: Any, steps: int) -> Iterator[RandomStep]:
+    """Steps of a uniformly random policy, the same ones each time."""
+    first_action = int(env.action_space.start)
+    is_over = False
     observation, _ = env.reset(seed=0)
     for action in np.random.default_rng(0).integers(env.action_space.n, size=steps).tolist():
-        if over:
+        if is_over:
             observation, _ = env.reset()
-        following, reward, terminated, truncated, _ = env.step(first + action)
-        yield observation, action, reward, following, terminated
-        observation, over = following, terminated or truncated
+        next_observation, reward, terminated, truncated, _ = env.step(first_action + action)
+        yield RandomStep(observation, action, reward, next_observation, terminated)
+        observation = next_observation
+        is_over = terminated or truncated
 
 
 class _Axes(NamedTuple):
@@ -97,7 +110,8 @@ def _axes(space: Any) -> _Axes:
     if isinstance(space, spaces.MultiDiscrete):
         return _Axes(flat(space.start), flat(space.start + space.nvec - 1), True, flat)
     if isinstance(space, spaces.MultiBinary):
-        return _Axes([0] * math.prod(space.shape), [1] * math.prod(space.shape), True, flat)
+        size = math.prod(space.shape)
+        return _Axes([0] * size, [1] * size, True, flat)
     if isinstance(space, spaces.Box):
         return _Axes(flat(space.low), flat(space.high), space.low.dtype.kind != "f", flat)
     if not isinstance(space, spaces.Tuple | spaces.Dict):
@@ -112,15 +126,23 @@ def _axes(space: Any) -> _Axes:
     )
 
 
+def _shape(low: np.ndarray, high: np.ndarray) -> tuple[int, ...]:
+    sizes = high - low + 1
+    are_few = np.log(sizes).sum() <= np.log(MAX_STATES + 0.5)  # their product could overflow
+    return tuple(sizes.astype(int).tolist()) if are_few else ()
+
+
 class Observations:
     """The range of each coordinate and, where there are few enough, a number for each point."""
 
     def __init__(self, space: gymnasium.Space) -> None:
-        low, high, self.whole, self.read = _axes(space)
-        self.low, self.high = np.array(low, float), np.array(high, float)
-        self.shape: tuple[int, ...] = ()  # stays empty unless they can be numbered
-        if self.whole and np.log(self.high - self.low + 1).sum() <= np.log(MAX_STATES + 0.5):
-            self.shape = tuple((self.high - self.low + 1).astype(int).tolist())
+        axes = _axes(space)
+        self.low = np.array(axes.low, float)
+        self.high = np.array(axes.high, float)
+        self.whole = axes.whole
+        self.read = axes.read
+        self.shape = _shape(self.low, self.high) if axes.whole else ()
+        """How many values each coordinate has. Empty unless the observations can be numbered."""
         self._numbers: dict[Any, int] = {}
 
     def points(self) -> np.ndarray:
@@ -133,7 +155,8 @@ class Observations:
         except KeyError:
             return self._numbers.setdefault(observation, self._place(self.read(observation)))
         except TypeError:  # an array cannot be a key, but its coordinates can
-            if (point := self.read(observation)) not in self._numbers:
+            point = self.read(observation)
+            if point not in self._numbers:
                 self._numbers[point] = self._place(point)
             return self._numbers[point]
 

@@ -26,7 +26,7 @@ ROW, REWARD, TERMINATED, TRUNCATED = range(4)
 
 STEP = np.dtype(
     [(name, np.int64) for name in ("row", "column", "next_row")]
-    + [(name, np.float64) for name in ("reward", "discount", "ratio", "outcome")]
+    + [(name, np.float64) for name in ("reward", "discount", "ratio", "return")]
 )
 POINT = np.dtype(
     [("episode", np.int64)]
@@ -34,7 +34,7 @@ POINT = np.dtype(
 )
 
 
-class Table(NamedTuple):
+class TransitionTable(NamedTuple):
     """Outcomes of (s, a) lie at `offsets[s * actions + a]` on; the last group holds the starts."""
 
     offsets: np.ndarray
@@ -45,7 +45,7 @@ class Table(NamedTuple):
     rows: np.ndarray  # [states], the observation that each shows
 
 
-class Rule(NamedTuple):
+class UpdateRule(NamedTuple):
     target: int
     control: bool
     first_visit: bool
@@ -59,7 +59,7 @@ class Rule(NamedTuple):
     max_episode_steps: int
 
 
-class Agent(NamedTuple):
+class LinearAgent(NamedTuple):
     indices: np.ndarray  # [rows, active], which features a row has
     amounts: np.ndarray  # [rows, active], and how much of each
     weights: np.ndarray  # [features, columns]: 1 column for v, 1 an action for q, 2 for double
@@ -71,13 +71,15 @@ class Agent(NamedTuple):
     scratch: np.ndarray  # [actions]
 
 
-class Truth(NamedTuple):
+class TrueValues(NamedTuple):
+    """The exact value of each of these rows. Both are empty without a model."""
+
     rows: np.ndarray
     values: np.ndarray
 
 
 @inlined
-def estimate(agent: Agent, row: int, column: int) -> float:
+def estimate(agent: LinearAgent, row: int, column: int) -> float:
     """x(s)ᵀw."""
     total = 0.0
     for k in range(agent.indices.shape[1]):
@@ -86,10 +88,13 @@ def estimate(agent: Agent, row: int, column: int) -> float:
 
 
 @inlined
-def nudge(agent: Agent, rule: Rule, row: int, column: int, error: float) -> None:
+def update_weights(
+    agent: LinearAgent, rule: UpdateRule, row: int, column: int, error: float
+) -> None:
     """w ← w + α / Nᵖ · error · x(s), where N counts each weight's own updates."""
     for k in range(agent.indices.shape[1]):
-        index, amount = agent.indices[row, k], agent.amounts[row, k]
+        index = agent.indices[row, k]
+        amount = agent.amounts[row, k]
         step_size = rule.alpha
         if rule.alpha_decay > 0 and amount != 0:
             agent.visits[index, column] += 1
@@ -98,7 +103,7 @@ def nudge(agent: Agent, rule: Rule, row: int, column: int, error: float) -> None
 
 
 @inlined
-def look(agent: Agent, row: int, first: int, last: int) -> float:
+def fill_action_values(agent: LinearAgent, row: int, first: int, last: int) -> float:
     """Put the mean q(s, ·) of the tables from column `first` to `last` in scratch; give its max."""
     actions = len(agent.scratch)
     best = -np.inf
@@ -116,17 +121,21 @@ def break_tie(values: np.ndarray, best: float, rng: np.random.Generator) -> int:
     """One of the places that hold `best`, each as likely as the next."""
     ties = 0
     for value in values:
-        ties += value == best
+        if value == best:
+            ties += 1
     skip = int(rng.random() * ties) if ties > 1 else 0
     for place in range(len(values)):
-        skip -= values[place] == best
+        if values[place] == best:
+            skip -= 1
         if skip < 0:
             return place
     return 0
 
 
 @inlined
-def choose(agent: Agent, rule: Rule, row: int, epsilon: float, rng: np.random.Generator) -> int:
+def choose_action(
+    agent: LinearAgent, rule: UpdateRule, row: int, epsilon: float, rng: np.random.Generator
+) -> int:
     """ε-greedy in control; a draw from the behaviour policy in prediction."""
     actions = len(agent.scratch)
     draw = rng.random()
@@ -138,60 +147,75 @@ def choose(agent: Agent, rule: Rule, row: int, epsilon: float, rng: np.random.Ge
         return actions - 1
     if draw < epsilon:
         return int(rng.random() * actions)
-    return break_tie(agent.scratch, look(agent, row, 0, agent.weights.shape[1]), rng)
+    best = fill_action_values(agent, row, 0, agent.weights.shape[1])
+    return break_tie(agent.scratch, best, rng)
 
 
 @inlined
 def learn(
-    agent: Agent, rule: Rule, slot: int, next_action: int, epsilon: float, rng: np.random.Generator
+    agent: LinearAgent,
+    rule: UpdateRule,
+    slot: int,
+    next_action: int,
+    epsilon: float,
+    rng: np.random.Generator,
 ) -> float:
     """Move the estimate for a logged step towards its target. Returns the old estimate's size."""
     step = agent.log[slot]
     actions = len(agent.scratch)
+    # The first column of the table to update. Double Q-learning picks one of two at random.
     own = actions if rule.target == Target.DOUBLE and rng.random() < 0.5 else 0
     if rule.target == Target.RETURN:
-        target = step["outcome"]
+        target = step["return"]
     else:
         if rule.target == Target.SAMPLED:
-            onward = estimate(agent, step["next_row"], next_action if rule.control else 0)
+            next_value = estimate(agent, step["next_row"], next_action if rule.control else 0)
         else:
-            onward = look(agent, step["next_row"], own, own + actions)
+            next_value = fill_action_values(agent, step["next_row"], own, own + actions)
         if rule.target == Target.EXPECTED:
-            onward *= 1 - epsilon
+            next_value *= 1 - epsilon
             for value in agent.scratch:
-                onward += epsilon / actions * value
+                next_value += epsilon / actions * value
         elif rule.target == Target.DOUBLE:
-            favourite = break_tie(agent.scratch, onward, rng)
-            onward = estimate(agent, step["next_row"], actions - own + favourite)
-        target = step["reward"] + step["discount"] * onward
-    old = estimate(agent, step["row"], own + step["column"])
-    nudge(agent, rule, step["row"], own + step["column"], step["ratio"] * (target - old))
+            greedy_action = break_tie(agent.scratch, next_value, rng)
+            next_value = estimate(agent, step["next_row"], actions - own + greedy_action)
+        target = step["reward"] + step["discount"] * next_value
+    column = own + step["column"]
+    old = estimate(agent, step["row"], column)
+    update_weights(agent, rule, step["row"], column, step["ratio"] * (target - old))
     return abs(old)
 
 
 @inlined
-def record(agent: Agent, rule: Rule, slot: int, row: int, action: int, result: np.ndarray) -> None:
+def record(
+    agent: LinearAgent, rule: UpdateRule, slot: int, row: int, action: int, result: np.ndarray
+) -> None:
     """Log a step. Only a true end zeroes the discount: a time limit does not."""
     step = agent.log[slot]
-    step["row"], step["next_row"] = row, int(result[ROW])
+    step["row"] = row
+    step["next_row"] = int(result[ROW])
     step["reward"] = result[REWARD]
     step["discount"] = 0.0 if result[TERMINATED] else rule.gamma
     if rule.control:
-        step["column"], step["ratio"] = action, 1.0
+        step["column"] = action
+        step["ratio"] = 1.0
     else:
         row = min(row, len(agent.policy) - 1)
-        step["column"], step["ratio"] = 0, agent.policy[row, action] / agent.behaviour[row, action]
+        step["column"] = 0
+        step["ratio"] = agent.policy[row, action] / agent.behaviour[row, action]
 
 
 @inlined
-def fill_returns(agent: Agent, rule: Rule, first: int, stop: int, episode: int, tail: int) -> None:
+def fill_returns(
+    agent: LinearAgent, rule: UpdateRule, first: int, stop: int, episode: int, tail: int
+) -> None:
     """G ← r + γG, backwards. An episode that was cut off starts from the estimate at the cut."""
     capacity = len(agent.log)
-    outcome = estimate(agent, agent.log[(stop - 1) % capacity]["next_row"], tail)
+    return_ = estimate(agent, agent.log[(stop - 1) % capacity]["next_row"], tail)
     for time in range(stop - 1, first - 1, -1):
         step = agent.log[time % capacity]
-        outcome = step["reward"] + step["discount"] * outcome
-        step["outcome"] = outcome
+        return_ = step["reward"] + step["discount"] * return_
+        step["return"] = return_
     if rule.first_visit:
         for time in range(first, stop):
             step = agent.log[time % capacity]
@@ -201,9 +225,9 @@ def fill_returns(agent: Agent, rule: Rule, first: int, stop: int, episode: int, 
 
 
 @inlined
-def study(
-    agent: Agent,
-    rule: Rule,
+def learn_from_log(
+    agent: LinearAgent,
+    rule: UpdateRule,
     first: int,
     stop: int,
     next_action: int,
@@ -222,34 +246,42 @@ def study(
 
 
 @inlined
-def simulate(table: Table, group: int, result: np.ndarray, rng: np.random.Generator) -> int:
+def simulate(
+    table: TransitionTable, group: int, result: np.ndarray, rng: np.random.Generator
+) -> int:
     """Draw one outcome of a group into `result`, and return the state that it leads to."""
-    low, high = table.offsets[group], table.offsets[group + 1] - 1
+    low = table.offsets[group]
+    high = table.offsets[group + 1] - 1
     draw = rng.random() if low < high else 0.0
     while low < high:
         middle = (low + high) >> 1
-        above = table.cumulative[middle] > draw
-        low, high = (low, middle) if above else (middle + 1, high)
+        if table.cumulative[middle] > draw:
+            high = middle
+        else:
+            low = middle + 1
     state: int = table.successors[low]
-    result[ROW], result[REWARD] = table.rows[state], table.rewards[low]
+    result[ROW] = table.rows[state]
+    result[REWARD] = table.rewards[low]
     result[TERMINATED] = table.ends[low]
     return state
 
 
 @inlined
-def value_error(agent: Agent, rule: Rule, truth: Truth) -> float:
-    """The root mean square, over states, of v − v_π or of max q − v*; NaN without a truth."""
+def value_error(agent: LinearAgent, rule: UpdateRule, true_values: TrueValues) -> float:
+    """The root mean square, over states, of v − v_π or of max q − v*; NaN if unknown."""
     total = 0.0
-    for k in range(len(truth.rows)):
-        row = truth.rows[k]
-        columns = agent.weights.shape[1]
-        value = look(agent, row, 0, columns) if rule.control else estimate(agent, row, 0)
-        total += (value - truth.values[k]) ** 2
-    return np.sqrt(total / len(truth.rows))
+    for k in range(len(true_values.rows)):
+        row = true_values.rows[k]
+        if rule.control:
+            value = fill_action_values(agent, row, 0, agent.weights.shape[1])
+        else:
+            value = estimate(agent, row, 0)
+        total += (value - true_values.values[k]) ** 2
+    return np.sqrt(total / len(true_values.rows))
 
 
 @register_jitable
-def divergence_bound(rule: Rule, start_size: float, largest_reward: float) -> float:
+def divergence_bound(rule: UpdateRule, start_size: float, largest_reward: float) -> float:
     """A hundred times the largest value that the first weights and the rewards could explain."""
     horizon = 1 / (1 - rule.gamma) if rule.gamma < 1 else max(rule.max_episode_steps, 1e4)
     return 100 * (start_size + largest_reward * horizon)
@@ -257,10 +289,10 @@ def divergence_bound(rule: Rule, start_size: float, largest_reward: float) -> fl
 
 @numba.njit(cache=True, error_model="numpy")
 def play(
-    agent: Agent,
-    rule: Rule,
-    table: Table,
-    truth: Truth,
+    agent: LinearAgent,
+    rule: UpdateRule,
+    table: TransitionTable,
+    true_values: TrueValues,
     curve: np.ndarray,
     result: np.ndarray,
     rng: np.random.Generator,
@@ -270,7 +302,8 @@ def play(
     With an empty table it yields RESET and each action for its caller to carry out and answer in
     `result`. It yields FIT before each point, and PAUSE now and then, so that Ctrl-C is heard.
     """
-    live, actions = len(table.rows) == 0, len(agent.scratch)
+    live = len(table.rows) == 0
+    actions = len(agent.scratch)
     monte_carlo = rule.target == Target.RETURN
     on_policy = rule.control and (monte_carlo or rule.target == Target.SAMPLED)
     start_size = 1.0
@@ -287,11 +320,13 @@ def play(
                 yield RESET
             else:
                 state = simulate(table, len(table.offsets) - 2, result, rng)
-            first, action, over = steps, -1, False
+            first = steps
+            action = -1  # none is chosen yet
+            over = False
             while not over:
                 row = int(result[ROW])
                 if action < 0:
-                    action = choose(agent, rule, row, epsilon, rng)
+                    action = choose_action(agent, rule, row, epsilon, rng)
                 if live:
                     yield action
                 else:
@@ -300,21 +335,27 @@ def play(
                 steps += 1
                 return_sum += result[REWARD]
                 largest_reward = max(largest_reward, abs(result[REWARD]))
-                over = result[TERMINATED] + result[TRUNCATED] > 0
-                over |= steps - first == rule.max_episode_steps
-                # SARSA commits to its next action before it learns; the others choose after.
-                action = choose(agent, rule, int(result[ROW]), epsilon, rng) if on_policy else -1
+                at_time_limit = steps - first == rule.max_episode_steps
+                over = result[TERMINATED] > 0 or result[TRUNCATED] > 0 or at_time_limit
+                # SARSA commits to its next action before it learns; the others choose_action after.
+                action = -1
+                if on_policy:
+                    action = choose_action(agent, rule, int(result[ROW]), epsilon, rng)
                 if monte_carlo and over:
                     fill_returns(agent, rule, first, steps, episode, max(action, 0))
                 if rule.incremental and (over or not monte_carlo):
                     since = first if monte_carlo else steps - 1
-                    largest_estimate = study(agent, rule, since, steps, action, epsilon, rng)
+                    largest_estimate = learn_from_log(
+                        agent, rule, since, steps, action, epsilon, rng
+                    )
                 if not largest_estimate <= divergence_bound(rule, start_size, largest_reward):
                     return
                 if steps % PAUSE_PERIOD_STEPS == 0:
                     yield PAUSE
-            cut_off += 1 - result[TERMINATED]
-        curve[point]["steps"], curve[point]["cut_off"] = steps, cut_off
+            if not result[TERMINATED]:
+                cut_off += 1
+        curve[point]["steps"] = steps
+        curve[point]["cut_off"] = cut_off
         curve[point]["return_sum"] = return_sum
         yield FIT
-        curve[point]["value_error"] = value_error(agent, rule, truth)
+        curve[point]["value_error"] = value_error(agent, rule, true_values)

@@ -6,14 +6,14 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Discrete
 
-Outcome = tuple[float, int, float, bool]  # probability, next state, reward, terminated
-Transitions = dict[int, dict[int, list[Outcome]]]
+TableEntry = tuple[float, int, float, bool]  # probability, next state, reward, terminated
+Transitions = dict[int, dict[int, list[TableEntry]]]
 
 
 class TableEnv(gymnasium.Env[int, int]):
     """An environment that is nothing but its table `P[state][action]`, as in Gymnasium's toy text.
 
-    States are consecutive integers, and `starts` gives each one's chance of coming first.
+    States are consecutive integers, and `starts` gives each one's probability of coming first.
     """
 
     def __init__(self, transitions: Transitions, starts: Any) -> None:
@@ -38,15 +38,21 @@ class TableEnv(gymnasium.Env[int, int]):
 
 def random_walk(states: int = 5, jump: int = 1, left_reward: float = 0.0) -> TableEnv:
     """States 1 to n, from the middle, by up to `jump` either way. Leaving on the right pays 1."""
-    moves = [move for move in range(-jump, jump + 1) if move]
+    offsets = [offset for offset in range(-jump, jump + 1) if offset != 0]
 
-    def land(state: int) -> Outcome:
+    def land(state: int) -> TableEntry:
         inside = min(max(state, 1), states)
-        reward = left_reward if state < 1 else float(state > states)
-        return 1 / len(moves), inside, reward, state != inside
+        reward = 0.0
+        if state < 1:
+            reward = left_reward
+        elif state > states:
+            reward = 1.0
+        return 1 / len(offsets), inside, reward, state != inside
 
-    table = {state: {0: [land(state + move) for move in moves]} for state in range(1, states + 1)}
-    return TableEnv(table, np.arange(1, states + 1) == (states + 1) // 2)
+    numbers = range(1, states + 1)
+    table = {state: {0: [land(state + offset) for offset in offsets]} for state in numbers}
+    middle = (states + 1) // 2
+    return TableEnv(table, [1.0 if state == middle else 0.0 for state in numbers])
 
 
 def baird() -> TableEnv:

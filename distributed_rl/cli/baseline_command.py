@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from distributed_rl.baselines.algorithms import ALGORITHMS
-from distributed_rl.baselines.settings import BaselineConfig, lessons, resolve
+from distributed_rl.baselines.baseline_config import BaselineConfig, lessons, load_baseline_config
 from distributed_rl.cli import flags
 from distributed_rl.config.loading import to_yaml
 
@@ -35,7 +35,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = resolve([*arguments.sources, flags.given_settings(arguments, BaselineConfig)])
+    config = load_baseline_config(
+        [*arguments.sources, flags.given_settings(arguments, BaselineConfig)]
+    )
     if arguments.print_config:
         print(to_yaml(config), end="")
         return
@@ -62,16 +64,17 @@ def _print_table(document: dict[str, Any]) -> None:
 
 
 def _notes(label: str, result: dict[str, Any]) -> Iterator[str]:
-    if diverged := result["diverged_seeds"]:
-        yield f"{label} diverged in {diverged} of {result['seeds']} runs."
+    if result["diverged_seeds"]:
+        yield f"{label} diverged in {result['diverged_seeds']} of {result['seeds']} runs."
     for play in ("online", "greedy"):
-        if (share := result.get(f"{play}_cut_off") or 0) >= NOTABLE_CUT_OFF:
-            note = f"{label}: the time limit cut off {share:.0%} of {play} episodes"
-            if play == "greedy" and result.get("seeds", 1) > 2:
-                note += (
-                    f"; the median seed scores {median(result['per_seed']['greedy_return']):.5g}"
-                )
-            yield f"{note}."
+        share = result.get(f"{play}_cut_off") or 0
+        if share < NOTABLE_CUT_OFF:
+            continue
+        note = f"{label}: the time limit cut off {share:.0%} of {play} episodes"
+        if play == "greedy" and result.get("seeds", 1) > 2:
+            median_return = median(result["per_seed"]["greedy_return"])
+            note += f"; the median seed scores {median_return:.5g}"
+        yield f"{note}."
 
 
 def _cell(result: dict[str, Any], key: str) -> str:

@@ -10,7 +10,7 @@ from distributed_rl.errors import InputError
 from distributed_rl.evaluation.episode_tasks import Job
 from distributed_rl.evaluation.play import Episode, Outcome, Rules, episode_seeds
 from distributed_rl.evaluation.selection import is_held_out
-from distributed_rl.results.records import Record, Records, Series, freeze
+from distributed_rl.results.records import EpisodeRecord, Records, Series, freeze
 from distributed_rl.results.summary import Score
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.checkpoint import Checkpoint
@@ -81,9 +81,9 @@ class Plan:
 
     def _keep(self, lacking: list[Records], series: Series, number: int, outcome: Outcome) -> None:
         for records in lacking:
-            records.add(series, number, Record(*outcome[:3], self._count, outcome.info))
+            records.add(series, number, EpisodeRecord(*outcome[:3], self._count, outcome.info))
 
-    def _take(self, run: Path, series: Series) -> list[Record]:
+    def _take(self, run: Path, series: Series) -> list[EpisodeRecord]:
         records = self._records(run)
         episodes = records.first(series, self._count)
         if len(records.finished(series)) < self._count:  # a longer, unfinished one played them

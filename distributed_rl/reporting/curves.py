@@ -11,6 +11,7 @@ import numpy as np
 
 from distributed_rl import games
 from distributed_rl.config.training import Config
+from distributed_rl.curve_plots import Curve
 from distributed_rl.intervals import interval
 from distributed_rl.results import statistics, summary
 
@@ -18,23 +19,20 @@ POINTS = 100
 IQM_POINTS = 20  # of training episodes: each takes a bootstrap
 SEEDS_FOR_BAND = 3  # with two, an interval is six times as wide as the gap between them
 DOPAMINE_PROTOCOL = {
-    **{"screen_size": 84, "grayscale": True, "frame_stack": 4, "frame_skip": 4, "noop_max": 0},
-    **{"sticky_actions": 0.25, "max_frames": 108_000},
-    **{"terminal_on_life_loss": False, "full_action_space": False},
+    "screen_size": 84,
+    "grayscale": True,
+    "frame_stack": 4,
+    "frame_skip": 4,
+    "noop_max": 0,
+    "sticky_actions": 0.25,
+    "max_frames": 108_000,
+    "terminal_on_life_loss": False,
+    "full_action_space": False,
 }
 DOPAMINE_AGENTS = {"DQN": "DQN", "DQN_Adam_MSE": "DQN (Adam)", "Rainbow": "Rainbow"}
 
 
-class Curve(NamedTuple):
-    x: np.ndarray
-    y: np.ndarray
-    low: np.ndarray | None = None
-    high: np.ndarray | None = None
-    complete: int | None = None
-    """How many of the points no unfinished run is still to reach; None for all."""
-
-
-class Seed(NamedTuple):
+class SeedCurve(NamedTuple):
     """One run's curve on one game."""
 
     run: Path
@@ -50,63 +48,76 @@ def binned(
     finite = np.isfinite(y)
     x, y, weights = x[finite], y[finite], weights[finite]
     bins = np.minimum(x / x.max(initial=1e-9) * count, count - 1).astype(int)
-    total = np.bincount(bins, weights)
-    x, y = (np.bincount(bins, v * weights)[total > 0] / total[total > 0] for v in (x, y))
-    is_short = len(x) and x[-1] < end
-    return Curve(np.append(x, end), np.append(y, y[-1])) if is_short else Curve(x, y)
+    totals = np.bincount(bins, weights)
+    is_filled = totals > 0
+    mean_x = np.bincount(bins, x * weights)[is_filled] / totals[is_filled]
+    mean_y = np.bincount(bins, y * weights)[is_filled] / totals[is_filled]
+    if len(mean_x) and mean_x[-1] < end:
+        return Curve(np.append(mean_x, end), np.append(mean_y, mean_y[-1]))
+    return Curve(mean_x, mean_y)
 
 
-def over_seeds(seeds: Sequence[Seed], is_exact: bool) -> Curve:
+def over_seeds(seeds: Sequence[SeedCurve], is_exact: bool) -> Curve:
     """The mean of the seeds that have come as far as each x, with its interval."""
     if len(seeds) == 1:
         return seeds[0].curve
     x, y = _line_up(seeds, is_exact, POINTS)
     apart = sorted((seed.curve for seed in seeds), key=lambda curve: curve.x[-1])
-    pooled_points = (np.isfinite(y).sum(0) > 1).sum()
-    if is_exact and pooled_points < 2 <= max(len(curve.x) for curve in apart):
+    seeds_at_x = np.isfinite(y).sum(0)
+    pooled_points = np.count_nonzero(seeds_at_x > 1)
+    has_a_line = any(len(curve.x) > 1 for curve in apart)
+    if is_exact and pooled_points < 2 and has_a_line:
         # They do not line up, so each gets a line of its own. A NaN lifts the pen.
         pieces = [np.insert([curve.x, curve.y], 0, np.nan, axis=1) for curve in apart]
         return Curve(*np.hstack(pieces))
     mean, low, high = np.array([interval(column[np.isfinite(column)]) for column in y.T]).T
-    low[np.isfinite(y).sum(0) < SEEDS_FOR_BAND] = np.nan
+    low[seeds_at_x < SEEDS_FOR_BAND] = np.nan
     reached = min((seed.curve.x[-1] for seed in seeds if not seed.is_finished), default=np.inf)
     return Curve(x, mean, low, high, complete=int((x <= reached).sum()))
 
 
-def iqm(seeds: Sequence[Seed], is_exact: bool) -> Curve:
+def iqm(seeds: Sequence[SeedCurve], is_exact: bool) -> Curve:
     """Over the games with a human score, as far as every run has come. It needs two games."""
     rated = [seed for seed in seeds if seed.game in games.references()]
     counts = collections.Counter(seed.game for seed in rated)
     if len(counts) < 2:
         return Curve(np.empty(0), np.empty(0))
     x, y = _line_up(rated, is_exact, IQM_POINTS)
-    is_whole, points = np.isfinite(y).all(0), []
+    is_whole = np.isfinite(y).all(0)
+    points = []
     for column in y.T[is_whole]:
         runs: dict[Path, dict[str, float]] = collections.defaultdict(dict)
         for seed, score in zip(rated, column, strict=True):
             runs[seed.run][seed.game] = statistics.human_normalized(seed.game, score)
         found = statistics.aggregate(runs.values())["iqm"]
         has_band = found["interval"] and min(counts.values()) >= SEEDS_FOR_BAND
-        points.append([found["value"], *(found["interval"] if has_band else [np.nan] * 2)])
+        low, high = found["interval"] if has_band else (np.nan, np.nan)
+        points.append([found["value"], low, high])
     return Curve(x[is_whole], *np.reshape(points, (-1, 3)).T)
 
 
 def profile(normalized: Sequence[summary.Score], thresholds: np.ndarray) -> Curve:
     share, low, high = statistics.profile(summary.as_runs(normalized), thresholds)
     seeds = min(collections.Counter(score.series.game for score in normalized).values())
-    return Curve(thresholds, share, *((low, high) if seeds >= SEEDS_FOR_BAND else ()))
+    if seeds < SEEDS_FOR_BAND:
+        return Curve(thresholds, share)
+    return Curve(thresholds, share, low, high)
 
 
-def _line_up(seeds: Sequence[Seed], is_exact: bool, most: int) -> tuple[np.ndarray, np.ndarray]:
+def _line_up(
+    seeds: Sequence[SeedCurve], is_exact: bool, most: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The x, and [seeds, x] with NaN past a seed's end. Exact scores are never interpolated."""
     curves = [seed.curve for seed in seeds]
     x = np.unique(np.concatenate([curve.x for curve in curves]))
     if is_exact:
-        x = x[np.all([np.isin(x, curve.x) | (x > curve.x[-1]) for curve in curves], axis=0)]
+        is_shared = [np.isin(x, curve.x) | (x > curve.x[-1]) for curve in curves]
+        x = x[np.all(is_shared, axis=0)]
     else:
         x = x[x >= max(curve.x[0] for curve in curves)]
-    if not is_exact and len(x) > most:
-        x = np.union1d(np.linspace(x[0], x[-1], most), max(x[0], min(c.x[-1] for c in curves)))
+        if len(x) > most:
+            first_end = max(x[0], min(curve.x[-1] for curve in curves))
+            x = np.union1d(np.linspace(x[0], x[-1], most), first_end)
     return x, np.array([np.interp(x, curve.x, curve.y, right=np.nan) for curve in curves])
 
 

@@ -13,22 +13,21 @@ from distributed_rl.config.env import EnvConfig
 from distributed_rl.config.evaluation import EPSILON, ProtocolChanges
 from distributed_rl.config.loading import load, read_stored
 from distributed_rl.config.training import Config
+from distributed_rl.curve_plots import Curve
 from distributed_rl.errors import InputError
-from distributed_rl.reporting.curves import POINTS, Curve, binned
-from distributed_rl.results.records import RANDOM, Record, Records, Series, freeze
+from distributed_rl.reporting.curves import POINTS, binned
+from distributed_rl.results.records import RANDOM, EpisodeRecord, Records, Series, freeze
 from distributed_rl.results.summary import Score, split
 from distributed_rl.runs import experiments, run_config
-from distributed_rl.runs.files import read_json_lines
-from distributed_rl.runs.folder import Row, RunFolder
+from distributed_rl.runs.folder import AXES, Row, RunFolder
 
 MAX_RUNS = 2000
 EPISODES_IN_BIN = 10
 FEWEST_BINS = 10
-AXES = ("global_step", "frames", "episodes", "wall_time")
 OWN_METRICS = ("info/", "objective/")
 
 
-class Run(NamedTuple):
+class TrainingRun(NamedTuple):
     """A DQN run, with its history cut down to what the page shows."""
 
     name: str
@@ -41,14 +40,16 @@ class Run(NamedTuple):
 
     @property
     def is_finished(self) -> bool:
-        config, row = self.config, collections.defaultdict(lambda: -np.inf, self.latest)
-        threshold = np.inf if config.stop_at_return is None else config.stop_at_return
-        is_late = row["wall_time"] >= 60 * (config.max_minutes or np.inf)
-        is_done = row["global_step"] >= config.total_steps
-        return is_done or is_late or row["charts/recent_return"] >= threshold
+        config = self.config
+        if self.latest.get("global_step", -np.inf) >= config.total_steps:
+            return True
+        if config.max_minutes and self.latest.get("wall_time", 0) >= 60 * config.max_minutes:
+            return True
+        recent_return = self.latest.get("charts/recent_return", -np.inf)
+        return config.stop_at_return is not None and recent_return >= config.stop_at_return
 
 
-class Baseline(NamedTuple):
+class BaselineRun(NamedTuple):
     name: str
     game: str
     figures: dict[str, Any]
@@ -57,15 +58,19 @@ class Baseline(NamedTuple):
     """By algorithm, against frames."""
 
 
-def read_all(paths: Iterable[str | Path]) -> tuple[dict[Path, Run], dict[Path, Baseline]]:
+def read_all(
+    paths: Iterable[str | Path],
+) -> tuple[dict[Path, TrainingRun], dict[Path, BaselineRun]]:
     folders: dict[Path, None] = {}
     for path in (Path(each).expanduser().resolve() for each in paths):
-        if not (found := experiments.runs_in(path)):
+        found = experiments.runs_in(path)
+        if not found:
             raise InputError(f"{path} holds no run" if path.exists() else f"{path} does not exist")
         folders |= dict.fromkeys(found)
     if not 0 < len(folders) <= MAX_RUNS:
         raise InputError(f"that is {len(folders):,} runs, and a report takes 1 to {MAX_RUNS:,}")
-    runs, baselines = {}, {}
+    runs = {}
+    baselines = {}
     for path, name in experiments.short_names(folders).items():
         folder = RunFolder(path)
         try:
@@ -74,14 +79,16 @@ def read_all(paths: Iterable[str | Path]) -> tuple[dict[Path, Run], dict[Path, B
                 baselines[path] = _read_baseline(folder, name, stored["env"])
             else:
                 trained = run_config.of_checkpoint(path)
-                stored |= {k: v for k, v in trained.items() if k not in run_config.MAY_CHANGE}
+                stored |= {key: trained[key] for key in trained if key not in run_config.MAY_CHANGE}
                 runs[path] = _read_run(folder, name, load(Config, [stored]))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"cannot read the run in {path}: {error!r:.200}") from None
     return runs, baselines
 
 
-def read_scores(runs: dict[Path, Run], labels: dict[Path, str]) -> tuple[list[Score], list[Score]]:
+def read_scores(
+    runs: dict[Path, TrainingRun], labels: dict[Path, str]
+) -> tuple[list[Score], list[Score]]:
     """Each checkpoint's largest finished evaluation; and the same, with the `logged` ones added.
 
     An experiment that was scored under several protocols gets a label for each.
@@ -101,17 +108,18 @@ def read_scores(runs: dict[Path, Run], labels: dict[Path, str]) -> tuple[list[Sc
     for label, members in split(chosen.values(), lambda score: labels[score.run]).items():
         is_mixed = len({score.experiment for score in members}) > 1
         for score in members:
-            scores.append(
-                score._replace(experiment=label + score.experiment if is_mixed else label)
-            )
+            experiment = label + score.experiment if is_mixed else label
+            scores.append(score._replace(experiment=experiment))
     return [score for score in scores if score.episodes[0].planned], scores
 
 
 def _recorded(run: Path) -> list[Score]:
     """The finished evaluations of each step's newest weights, the smallest first."""
-    records, scores = Records(run), []
+    records = Records(run)
+    scores = []
     for series in records.episodes:
-        if series.weights != RANDOM and (episodes := records.finished(series)):
+        episodes = records.finished(series)
+        if episodes and series.weights != RANDOM:
             random = records.finished(series.at_random())[: len(episodes)]
             scores.append(Score("", run, series, episodes, random))
     newest = {score.series.step: score.series.weights for score in scores}
@@ -123,14 +131,15 @@ def frames_per_step(game: str, protocol: EnvConfig) -> int:
     return protocol.frame_skip if games.is_atari(game) else 1
 
 
-def _read_run(folder: RunFolder, name: str, config: Config) -> Run:
+def _read_run(folder: RunFolder, name: str, config: Config) -> TrainingRun:
     played = {game: f"returns/{game}" for game in config.games}
-    protocol = freeze({"epsilon": config.eval.epsilon})
     returns: dict[str, list] = collections.defaultdict(list)
     own: dict[str, list] = collections.defaultdict(list)
-    speeds, logged, counted = [], [], 0
+    speeds = []
+    logged = []
+    counted = 0  # episodes, up to the last row with a return
     latest: Row = {}
-    for row in folder.stream_rows(required=AXES):
+    for row in folder.stream_rows(required=set(AXES) - {"updates", "eval/step"}):
         latest |= row
         ended = max(1, row["episodes"] - counted)
         speeds.append((row["wall_time"], row["global_step"]))
@@ -141,11 +150,8 @@ def _read_run(folder: RunFolder, name: str, config: Config) -> Run:
         for key in row:
             if key.startswith(OWN_METRICS):
                 own[key].append((row["global_step"], row[key]))
-        for key in row if "eval/step" in row else ():
-            if key.startswith(("eval/returns/", "eval/held_out/")):
-                _, kind, game = key.split("/", 2)
-                series = Series(row["eval/step"], "", game, kind == "held_out", protocol, 0)
-                logged.append(Score("", folder.path, series, [Record(row[key], 0, False, 0)]))
+        if "eval/step" in row:
+            logged += _logged_scores(folder.path, row, config)
 
     curves = {}
     for game, points in returns.items():
@@ -160,13 +166,28 @@ def _read_run(folder: RunFolder, name: str, config: Config) -> Run:
         seconds, steps = np.array(speeds, float).T
         spent = np.maximum(np.diff(seconds), 1e-9)
         curves["speed", ""] = binned(seconds[1:], np.diff(steps) / spent, spent, end=seconds[-1])
-    return Run(name, config, latest, {k: c for k, c in curves.items() if len(c.x)}, logged)
+    curves = {key: curve for key, curve in curves.items() if len(curve.x)}
+    return TrainingRun(name, config, latest, curves, logged)
 
 
-def _read_baseline(folder: RunFolder, name: str, env: str) -> Baseline:
-    game, key = games.canonical(env), "charts/episodic_return"
+def _logged_scores(run: Path, row: Row, config: Config) -> list[Score]:
+    """Each game's mean in the row of an evaluation, as a score of one episode."""
+    protocol = freeze({"epsilon": config.eval.epsilon})
+    scores = []
+    for key, mean in row.items():
+        if key.startswith(("eval/returns/", "eval/held_out/")):
+            _, kind, game = key.split("/", 2)
+            series = Series(row["eval/step"], "", game, kind == "held_out", protocol, seed=0)
+            episode = EpisodeRecord(mean, length=0, truncated=False, planned=0)
+            scores.append(Score("", run, series, [episode]))
+    return scores
+
+
+def _read_baseline(folder: RunFolder, name: str, env: str) -> BaselineRun:
+    game = games.canonical(env)
+    key = "charts/episodic_return"
     points = collections.defaultdict(list)
-    for row in read_json_lines(folder.metrics_file):
+    for row in folder.stream_rows():
         if key in row:
             band = [row.get(f"{key}_{end}", row[key]) for end in ("low", "high")]
             points[row["algorithm"]].append((row["global_step"], row[key], *band))
@@ -178,4 +199,4 @@ def _read_baseline(folder: RunFolder, name: str, env: str) -> Baseline:
         curves[algorithm] = Curve(mean.x, mean.y, low.y, high.y)
     results = folder.path / "results.json"
     figures = json.loads(results.read_bytes())["algorithms"] if results.exists() else {}
-    return Baseline(name, game, figures, curves)
+    return BaselineRun(name, game, figures, curves)

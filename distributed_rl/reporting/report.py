@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import jinja2
 
+from distributed_rl import curve_plots
 from distributed_rl.errors import InputError
-from distributed_rl.reporting import charts, figures, reading, report_tables
-from distributed_rl.reporting.figures import Figure
-from distributed_rl.results import score_tables as comparing
-from distributed_rl.results import summary
+from distributed_rl.reporting import figures, reading, report_tables
+from distributed_rl.reporting.figures import ReportFigure
+from distributed_rl.results import score_tables, summary
 from distributed_rl.runs import experiments, files
 from distributed_rl.tables import Table, to_csv
 
@@ -23,7 +23,7 @@ MEDIA_TYPES = {".png": "image/png", ".gif": "image/gif", ".mp4": "video/mp4"}
 logger = logging.getLogger(__name__)
 
 
-class Medium(NamedTuple):
+class MediaFile(NamedTuple):
     name: str
     type: str
     data: bytes | None
@@ -45,20 +45,40 @@ def report(
     listed = [run for each in runs for run in (each if isinstance(each, list) else [each])]
     trained, baselines = reading.read_all(listed)
     sections = _sections(trained, baselines)
-
     parts = [part for section in sections.values() for part in section]
-    shown = [part for part in parts if isinstance(part, Figure)]
-    labels = (label for figure in shown for panel in figure.panels for label in panel.curves)
-    looks = charts.styles(list(dict.fromkeys(labels)))
-    contents: dict[str, bytes] = {}
-    for figure in shown:
-        formats = ["svg", "pdf"] if is_folder else ["svg"]
-        drawn = charts.draw(figure.panels, looks, figure.name == "return", formats)
-        contents |= {f"{figure.name}.{suffix}": data for suffix, data in drawn.items()}
-    for table in (part for part in parts if isinstance(part, Table)):
-        contents[f"{table.name}.csv"] = to_csv(table.values()).encode()
-        contents[f"{table.name}.tex"] = table.latex().encode()
+    contents = _as_files(parts, ["svg", "pdf"] if is_folder else ["svg"])
+    media = _media({**trained, **baselines})
+    page = _template().render(title=title, sections=sections, contents=contents, media=media)
 
+    path = out / "report.html" if is_folder else out
+    try:
+        if is_folder:
+            for name, data in contents.items():
+                with files.atomic(out / name) as scratch:
+                    scratch.write_bytes(data)
+        files.write_text(path, page)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+    return path
+
+
+def _as_files(parts: list[Table | ReportFigure | str], formats: list[str]) -> dict[str, bytes]:
+    """By file name: each figure in these formats, and each table as CSV and LaTeX."""
+    shown = [part for part in parts if isinstance(part, ReportFigure)]
+    line_styles = curve_plots.styles(panel for figure in shown for panel in figure.panels)
+    contents = {}
+    for figure in shown:
+        drawn = curve_plots.draw(figure.panels, line_styles, formats, figure.in_pairs)
+        for suffix, data in drawn.items():
+            contents[f"{figure.name}.{suffix}"] = data
+    for part in parts:
+        if isinstance(part, Table):
+            contents[f"{part.name}.csv"] = to_csv(part.values()).encode()
+            contents[f"{part.name}.tex"] = part.latex().encode()
+    return contents
+
+
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -67,46 +87,38 @@ def report(
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    page = environment.get_template("page.html.jinja").render(
-        title=title, sections=sections, contents=contents, media=_media({**trained, **baselines})
-    )
-    path = out / "report.html" if is_folder else out
-    try:
-        for name, data in contents.items() if is_folder else ():
-            with files.atomic(out / name) as scratch:
-                scratch.write_bytes(data)
-        files.write_text(path, page)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from None
-    return path
+    return environment.get_template("page.html.jinja")
 
 
 def _sections(
-    runs: dict[Path, reading.Run], baselines: dict[Path, reading.Baseline]
-) -> dict[str, list[Table | Figure | str]]:
+    runs: dict[Path, reading.TrainingRun], baselines: dict[Path, reading.BaselineRun]
+) -> dict[str, list[Table | ReportFigure | str]]:
     """What the page holds, by heading: the answer first, and then what it rests on."""
     groups = experiments.group({path: run.config for path, run in runs.items()})
     labels = {path: each.label for each in groups for path in each.runs}
     recorded, every = reading.read_scores(runs, labels)
     columns = summary.columns(summary.latest(recorded))
-    comparison, seeds = summary.compare(columns), figures.gather(runs, labels, every)
+    comparison = summary.compare(columns)
+    seeds = figures.gather(runs, labels, every)
     summaries = comparison["experiments"]
-    notes = " ".join(comparing.notes(summaries)) if summaries else ""
+    notes = " ".join(score_tables.notes(summaries)) if summaries else ""
     sections: dict[str, list] = {
         "Over all games": [
-            *comparing.aggregates(summaries),
+            *score_tables.aggregates(summaries),
             *figures.over_games(seeds, columns),
-            *comparing.improvement(comparison["improvement"]),
+            *score_tables.improvement(comparison["improvement"]),
         ],
         "Each game": [
-            *comparing.by_game(summaries),
-            *comparing.info(summaries),
-            comparing.overview(summaries),
+            *score_tables.by_game(summaries),
+            *score_tables.info(summaries),
+            score_tables.overview(summaries),
             notes,
             *figures.by_game(seeds, runs, baselines.values()),
             figures.own_numbers(seeds),
         ],
-        "Baselines": [report_tables.baseline(*each) for each in enumerate(baselines.values(), 1)],
+        "Baselines": [
+            report_tables.baseline(number, run) for number, run in enumerate(baselines.values(), 1)
+        ],
         "Runs": [
             report_tables.settings(groups),
             figures.throughput(seeds),
@@ -117,20 +129,22 @@ def _sections(
     return {heading: list(filter(_has_content, parts)) for heading, parts in sections.items()}
 
 
-def _has_content(part: Table | Figure | str) -> bool:
-    if isinstance(part, Figure):
+def _has_content(part: Table | ReportFigure | str) -> bool:
+    if isinstance(part, ReportFigure):
         return bool(part.panels)
     return bool(part.rows if isinstance(part, Table) else part)
 
 
-def _media(runs: Mapping[Path, reading.Run | reading.Baseline]) -> list[Medium]:
-    found, room = [], MEDIA_BYTES
+def _media(runs: Mapping[Path, reading.TrainingRun | reading.BaselineRun]) -> list[MediaFile]:
+    found = []
+    room = MEDIA_BYTES
     for path, run in runs.items():
         for file in sorted([*path.glob("pictures/[!.]*"), *path.glob("videos/[!.]*")]):
             if file.suffix in MEDIA_TYPES and file.is_file():
                 data = file.read_bytes() if file.stat().st_size <= room else None
                 room -= len(data or b"")
-                found.append(Medium(f"{run.name}: {file.name}", MEDIA_TYPES[file.suffix], data))
-    if left_out := sum(medium.data is None for medium in found):
-        logger.warning("%d videos or pictures are only named, to keep the page small.", left_out)
+                found.append(MediaFile(f"{run.name}: {file.name}", MEDIA_TYPES[file.suffix], data))
+    left_out = [each for each in found if each.data is None]
+    if left_out:
+        logger.warning("%d videos or images are only named, to keep the page small.", len(left_out))
     return found

@@ -24,21 +24,27 @@ def keep(document: Document, run: Path) -> None:
     asked = [document[key] for key in ("checkpoints", "protocol", "games")]
     digest = hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:8]
     path = run / "eval" / f"step-{document['step']}-{digest}.json"
-    rows: list[Document] = []
-    for result in document.get("history", [document]):
-        for game, each in result["games"].items():
-            place = {"step": each["step"], "game": game, "held_out": each["held_out"]}
-            rows.append(place | game_cells(each) | {"random": (each["random"] or {}).get("mean")})
-            for key, mean in each.get("info", {}).items():
-                rows.append(place | _estimate(f"info/{key}", mean, each["info_intervals"][key]))
-        for group, each in result["aggregate"].items():
-            place = {"step": result["step"], "game": f"({group})"}
-            rows += [place | _estimate(name, **each[name]) for name in MEASURES]
+    rows = _csv_rows(document)
     try:
         write_csv(path.with_suffix(".csv"), [row | document["protocol"] for row in rows])
         files.write_text(path, json.dumps(document))
     except OSError as error:
         logger.warning("The result is not kept in %s: %s.", path.parent, error.strerror)
+
+
+def _csv_rows(document: Document) -> list[Document]:
+    rows = []
+    for result in document.get("history", [document]):
+        for game, each in result["games"].items():
+            place = {"step": each["step"], "game": game, "held_out": each["held_out"]}
+            random = each["random"]["mean"] if each["random"] else None
+            rows.append(place | game_cells(each) | {"random": random})
+            for key, mean in each.get("info", {}).items():
+                rows.append(place | _estimate(f"info/{key}", mean, each["info_intervals"][key]))
+        for group, each in result["aggregate"].items():
+            place = {"step": result["step"], "game": f"({group})"}
+            rows += [place | _estimate(name, **each[name]) for name in MEASURES]
+    return rows
 
 
 def game_cells(scores: Document) -> Document:
@@ -60,12 +66,14 @@ def write_csv(path: Path, rows: Sequence[Document]) -> None:
 def metrics(summary: Document) -> Row:
     """A summary under the names that metrics.jsonl and W&B use."""
     played = summary["games"].values()
-    row: Row = {"eval/step": summary["step"], "eval/capped": sum(g["capped"] for g in played)}
+    row: Row = {"eval/step": summary["step"], "eval/capped": sum(each["capped"] for each in played)}
     for each in played:
-        row[f"eval/{'held_out' if each['held_out'] else 'returns'}/{each['game']}"] = each["mean"]
-    if seen := [each["mean"] for each in played if not each["held_out"]]:
-        row["eval/episodic_return"] = sum(seen) / len(seen)
-    infos = [each.get("info", {}) for each in played if not each["held_out"]]
+        kind = "held_out" if each["held_out"] else "returns"
+        row[f"eval/{kind}/{each['game']}"] = each["mean"]
+    seen = [each for each in played if not each["held_out"]]
+    if seen:
+        row["eval/episodic_return"] = sum(each["mean"] for each in seen) / len(seen)
+    infos = [each.get("info", {}) for each in seen]
     for key in sorted({key for info in infos for key in info}):
         row[f"eval/info/{key}"] = fmean(info[key] for info in infos if key in info)
     if f"eval/info/{SUCCESS}" in row:

@@ -13,7 +13,7 @@ from distributed_rl.results import version_1
 from distributed_rl.runs import files
 
 RANDOM = "random"
-"""In place of a hash of weights: the policy that moves at random."""
+"""In place of a hash of weights: the policy that acts at random."""
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Series(NamedTuple):
         return self._replace(step=0, weights=RANDOM, held_out=False)
 
 
-class Record(NamedTuple):
+class EpisodeRecord(NamedTuple):
     score: float
     length: int
     truncated: bool
@@ -52,14 +52,17 @@ class Records:
     """Lines are only ever appended, each in one write, so several processes may add to them."""
 
     def __init__(self, run: Path) -> None:
-        self._file, self._is_writable = run / "eval" / "episodes.jsonl", True
-        self.episodes: dict[Series, dict[int, Record]] = collections.defaultdict(dict)
+        self._file = run / "eval" / "episodes.jsonl"
+        self._is_writable = True
+        self.episodes: dict[Series, dict[int, EpisodeRecord]] = collections.defaultdict(dict)
         """By their number in the series."""
-        protocol, frozen = None, ""
+        protocol = None
+        frozen = ""
         for line in self._lines(run):
             try:
                 if line["protocol"] != protocol:
-                    protocol, frozen = line["protocol"], freeze(line["protocol"])
+                    frozen = freeze(line["protocol"])
+                    protocol = line["protocol"]
                 self._note(line | {"protocol": frozen})
             except (KeyError, TypeError, ValueError) as error:
                 logger.warning("Skipped a damaged record in %s: %r", self._file, error)
@@ -67,10 +70,10 @@ class Records:
     def missing(self, series: Series, count: int) -> list[int]:
         return [number for number in range(count) if number not in self.episodes[series]]
 
-    def first(self, series: Series, count: int) -> list[Record]:
+    def first(self, series: Series, count: int) -> list[EpisodeRecord]:
         return [self.episodes[series][number] for number in range(count)]
 
-    def finished(self, series: Series) -> list[Record]:
+    def finished(self, series: Series) -> list[EpisodeRecord]:
         """Those of the largest evaluation that came to its end.
 
         Short episodes end first, so what an unfinished evaluation has played is biased.
@@ -80,13 +83,14 @@ class Records:
         whole = [record.planned for record in played.values() if record.planned <= unbroken]
         return self.first(series, max(whole, default=0))
 
-    def add(self, series: Series, number: int, record: Record) -> None:
+    def add(self, series: Series, number: int, record: EpisodeRecord) -> None:
         self.episodes[series][number] = record
+        if not self._is_writable:
+            return
         line = series._asdict() | {"protocol": json.loads(series.protocol), "episode": number}
+        line |= {key: value for key, value in record._asdict().items() if value is not None}
         try:
-            if self._is_writable:
-                line |= {key: value for key, value in record._asdict().items() if value is not None}
-                self._append(json.dumps(line).encode())
+            self._append(json.dumps(line).encode())
         except OSError as error:
             self._is_writable = False
             logger.warning("Episodes are not kept in %s: %s.", self._file.parent, error.strerror)
@@ -96,7 +100,9 @@ class Records:
         with self._file.open("a+b") as file:
             last_byte = os.pread(file.fileno(), 1, max(0, file.tell() - 1))
             is_torn = last_byte not in (b"", b"\n")  # by a full disk, or a crash of the machine
-            file.write(b"\n" * is_torn + line + b"\n")
+            if is_torn:
+                line = b"\n" + line
+            file.write(line + b"\n")
 
     def _lines(self, run: Path) -> Iterator[dict[str, Any]]:
         yield from version_1.episodes_in_results(run)
@@ -105,6 +111,11 @@ class Records:
     def _note(self, line: dict[str, Any]) -> None:
         series = Series(*(line[name] for name in Series._fields))
         info = {key: float(value) for key, value in dict(line.get("info", {})).items()}
-        played = float(line["score"]), int(line["length"]), bool(line["truncated"])
-        record = Record(*played, int(line["planned"]), info or None)
+        record = EpisodeRecord(
+            score=float(line["score"]),
+            length=int(line["length"]),
+            truncated=bool(line["truncated"]),
+            planned=int(line["planned"]),
+            info=info or None,
+        )
         self.episodes[series][int(line["episode"])] = record

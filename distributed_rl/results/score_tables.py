@@ -46,15 +46,20 @@ def by_game(summaries: Summaries) -> Iterator[Table]:
                     cells.setdefault(figures["game"], {})[label] = figures
         is_rated = len(summaries) == 1 and group in next(iter(summaries.values()))["aggregate"]
         has_random = any(each["random"] for row in cells.values() for each in row.values())
+        header = [TITLES[group], *summaries]
+        if has_random:
+            header.append("Random")
+        if is_rated:
+            header.append("Human-normalised")
         rows = []
-        for game, row in cells.items():
-            randoms = {each["random"]["mean"] for each in row.values() if each["random"]}
-            rows.append([game, *(score(row.get(label)) for label in summaries)])
+        for game, by_label in cells.items():
+            row = [game, *(score(by_label.get(label)) for label in summaries)]
             if has_random:  # it has one value only if all played the same episodes
-                rows[-1].append(Estimate(randoms.pop() if len(randoms) == 1 else None))
-            rows[-1] += [normalized(figures) for figures in row.values() if is_rated]
-        extras = {"Random": has_random, "Human-normalised": is_rated}
-        header = [TITLES[group], *summaries, *(name for name in extras if extras[name])]
+                randoms = {each["random"]["mean"] for each in by_label.values() if each["random"]}
+                row.append(Estimate(randoms.pop() if len(randoms) == 1 else None))
+            if is_rated:
+                row += [normalized(figures) for figures in by_label.values()]
+            rows.append(row)
         if rows:
             yield Table(f"games-{group}", "Mean raw score.", header, rows)
 
@@ -66,13 +71,13 @@ def info(summaries: Summaries) -> Iterator[Table]:
         for each in summary["games"].values():
             game = f"{each['game']} (held out)" if each["held_out"] else each["game"]
             for key, mean in each.get("info", {}).items():
-                estimate = Estimate(
-                    mean, each["info_intervals"][key], len(each["runs"]) == 1, ",.4g"
-                )
+                has_one_seed = len(each["runs"]) == 1
+                estimate = Estimate(mean, each["info_intervals"][key], has_one_seed, style=",.4g")
                 name = "success rate" if key == SUCCESS else f"info/{key}"
                 cells.setdefault((game, name), {})[label] = estimate
     rows = [
-        [*k, *(row.get(label, Estimate(None)) for label in summaries)] for k, row in cells.items()
+        [game, name, *(by_label.get(label, Estimate(None)) for label in summaries)]
+        for (game, name), by_label in cells.items()
     ]
     if rows:
         caption = "Means of the numbers that an episode's last step gives in its info."
@@ -81,7 +86,11 @@ def info(summaries: Summaries) -> Iterator[Table]:
 
 def aggregates(summaries: Summaries) -> Iterator[Table]:
     for group, title in TITLES.items():
-        totals = {k: s["aggregate"][group] for k, s in summaries.items() if group in s["aggregate"]}
+        totals = {
+            label: summary["aggregate"][group]
+            for label, summary in summaries.items()
+            if group in summary["aggregate"]
+        }
         rows = [
             [label, total["games"], total["runs"], *(_measure(total, name) for name in MEASURES)]
             for label, total in totals.items()
@@ -96,7 +105,8 @@ def by_step(label: str, history: list[Document]) -> Table:
     """A row for each step. Many games are shown by their IQM alone."""
     groups = [group for group in GROUPS if any(group in each["aggregate"] for each in history)]
     games = list(dict.fromkeys(game for each in history for game in each["games"]))
-    games = [] if groups and len(games) > MOST_GAMES_IN_ROW else games
+    if groups and len(games) > MOST_GAMES_IN_ROW:
+        games = []
     rows = [
         [
             each["step"],
@@ -119,16 +129,11 @@ def _measure(total: Document | None, name: str) -> Estimate:
 
 def improvement(pairs: list[Document]) -> Iterator[Table]:
     for group, title in TITLES.items():
-        rows = [
-            [
-                p["experiment"],
-                p["over"],
-                p["games"],
-                Estimate(p["value"], p["interval"], style=".2f"),
-            ]
-            for p in pairs
-            if p["group"] == group
-        ]
+        rows = []
+        for pair in pairs:
+            if pair["group"] == group:
+                probability = Estimate(pair["value"], pair["interval"], style=".2f")
+                rows.append([pair["experiment"], pair["over"], pair["games"], probability])
         header = [title, "Against", "Games", "Probability of improvement"]
         caption = "The probability that a run beats a run of the other, on a game that both played."
         if rows:
@@ -160,8 +165,10 @@ def describe_protocol(protocol: Document) -> str:
     text = f"Raw scores at ε {protocol['epsilon']:g}"
     if "frame_skip" in protocol:
         text += f"; {EnvConfig.model_construct(**protocol).describe()}"
-        if protocol["max_frames"] != (standard := EnvConfig().max_frames):
+        standard = EnvConfig().max_frames
+        if protocol["max_frames"] != standard:
             text += f". The human and random references had a cap of {standard:,} frames"
     for key in "kwargs", "wrappers":
-        text += f"; env.{key}={protocol[key]}" if key in protocol else ""
+        if key in protocol:
+            text += f"; env.{key}={protocol[key]}"
     return f"{text}."

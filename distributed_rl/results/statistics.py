@@ -15,10 +15,11 @@ from distributed_rl.intervals import CONFIDENCE, interval, student
 
 RESAMPLES = 5000
 MEASURES = {"iqm": "IQM", "median": "Median", "mean": "Mean", "optimality_gap": "Optimality gap"}
+IQM, MEDIAN, MEAN, OPTIMALITY_GAP = range(len(MEASURES))  # places in an array of the measures
 ENOUGH_SEEDS = 5  # of each game, and
 ENOUGH_RUNS = 50  # in all, for the percentile bootstrap
 
-Run = Mapping[str, float]
+RunScores = Mapping[str, float]
 """One run's score on each of its games."""
 
 
@@ -41,7 +42,7 @@ class _Strata:
     A run on several games is redrawn whole, because its scores rise and fall together.
     """
 
-    def __init__(self, runs: Iterable[Run]) -> None:
+    def __init__(self, runs: Iterable[RunScores]) -> None:
         groups = collections.defaultdict(list)
         for run in runs:
             groups[tuple(sorted(run))].append([run[game] for game in sorted(run)])
@@ -73,11 +74,11 @@ def _bootstrap(rows: Sequence[np.ndarray], statistic: Callable[..., np.ndarray])
     )
 
 
-def aggregate(runs: Iterable[Run], are_episodes: bool = False) -> dict[str, Any]:
+def aggregate(runs: Iterable[RunScores], are_episodes: bool = False) -> dict[str, Any]:
     """Each measure as {"value", "interval"}. With `are_episodes`, `runs` are those of one run."""
     strata = _Strata(runs)
-    weights = strata.games[:, None] == np.unique(strata.games)
-    weights = weights / weights.sum(0)
+    is_of_game = strata.games[:, None] == np.unique(strata.games)  # [scores, games]
+    weights = is_of_game / is_of_game.sum(0)  # `scores @ weights` is each game's mean
 
     def measures(rows: Sequence[np.ndarray]) -> np.ndarray:
         scores = strata.draw(rows)
@@ -93,12 +94,15 @@ def aggregate(runs: Iterable[Run], are_episodes: bool = False) -> dict[str, Any]
     if strata.sizes.min() > 1:
         result = _bootstrap(strata.rows, measures)
         half = result.standard_error * _standard_errors(strata, measures)
-        lows, highs = values - half, values + half
-        lows[-1] = max(lows[-1], 0)  # no gap is negative
+        lows = values - half
+        highs = values + half
+        lows[OPTIMALITY_GAP] = max(lows[OPTIMALITY_GAP], 0)  # no gap is negative
         low, high = _median_bounds(strata.draw(strata.rows), weights)
-        lows[1], highs[1] = min(lows[1], low), max(highs[1], high)
+        lows[MEDIAN] = min(lows[MEDIAN], low)
+        highs[MEDIAN] = max(highs[MEDIAN], high)
         if strata.are_enough:  # the others' percentiles cover too little even then
-            lows[0], highs[0] = (end[0] for end in result.confidence_interval)
+            lows[IQM] = result.confidence_interval.low[IQM]
+            highs[IQM] = result.confidence_interval.high[IQM]
     return {
         name: {"value": float(value), "interval": _unless_empty(low, high)}
         for name, value, low, high in zip(MEASURES, values, lows, highs, strict=True)
@@ -110,7 +114,8 @@ def _median_bounds(scores: np.ndarray, weights: np.ndarray) -> tuple[float, floa
 
     Noise in many games' means shifts their median, by an amount that the bootstrap cannot see.
     """
-    means, freedom = scores @ weights, (weights > 0).sum(0) - 1
+    means = scores @ weights
+    freedom = np.count_nonzero(weights, axis=0) - 1
     variances = ((scores[:, None] - means) ** 2 * weights).sum(0)
     half = student(freedom, confidence=0.8) * np.sqrt(variances / freedom)
     return float(np.median(means - half)), float(np.median(means + half))
@@ -132,15 +137,18 @@ def _standard_errors(strata: _Strata, measures: Callable[..., np.ndarray]) -> np
     parts = np.split(alone, sizes.cumsum()[:-1], axis=1)
     variances = np.array([part.var(axis=1) for part in parts]).T / (sizes - 1) + 1e-30
     shares = variances / variances.sum(1, keepdims=True)
-    return student(1 / (shares**2 @ (1 / (sizes - 1)))) * np.sqrt(shares @ (sizes / (sizes - 1)))
+    freedom = 1 / (shares**2 @ (1 / (sizes - 1)))
+    variance_correction = shares @ (sizes / (sizes - 1))
+    return student(freedom) * np.sqrt(variance_correction)
 
 
-def improvement(ours: Iterable[Run], theirs: Iterable[Run]) -> dict[str, Any]:
+def improvement(ours: Iterable[RunScores], theirs: Iterable[RunScores]) -> dict[str, Any]:
     """The probability that one of our runs beats one of theirs, on one of the games of both."""
     first, second = _Strata(ours), _Strata(theirs)
 
     def probability(rows: Sequence[np.ndarray]) -> np.ndarray:
-        x, y = first.draw(rows[: len(first.rows)]), second.draw(rows[len(first.rows) :])
+        x = first.draw(rows[: len(first.rows)])
+        y = second.draw(rows[len(first.rows) :])
         leads = [
             np.sign(x[..., first.games == game, None] - y[..., None, second.games == game])
             for game in np.unique(first.games)
@@ -151,7 +159,7 @@ def improvement(ours: Iterable[Run], theirs: Iterable[Run]) -> dict[str, Any]:
     return {"value": float(value), "interval": [float(low), float(high)]}
 
 
-def profile(runs: Iterable[Run], thresholds: np.ndarray) -> np.ndarray:
+def profile(runs: Iterable[RunScores], thresholds: np.ndarray) -> np.ndarray:
     """The share of scores above each threshold, and its interval's ends: [3, thresholds]."""
     strata = _Strata(runs)
     return _share([strata], lambda rows: (strata.draw(rows)[..., None] > thresholds).mean(-2).T)

@@ -11,7 +11,7 @@ import numpy as np
 
 from distributed_rl import games
 from distributed_rl.results import statistics
-from distributed_rl.results.records import Record, Series
+from distributed_rl.results.records import EpisodeRecord, Series
 
 Document = dict[str, Any]
 GROUPS = {"seen": False, "held_out": True}
@@ -25,8 +25,8 @@ class Score(NamedTuple):
     experiment: str
     run: Path
     series: Series
-    episodes: Sequence[Record]
-    random: Sequence[Record] = ()
+    episodes: Sequence[EpisodeRecord]
+    random: Sequence[EpisodeRecord] = ()
 
     @property
     def mean(self) -> float:
@@ -67,12 +67,14 @@ def compare(by_label: dict[str, list[Score]]) -> Document:
         pairs = pairs[: len(by_label) - 1]
     improvement = []
     for (group, held_out), (first, second) in itertools.product(GROUPS.items(), pairs):
-        sides = [[s for s in by_label[k] if s.series.held_out == held_out] for k in (second, first)]
-        shared = set.intersection(*({score.series.game for score in side} for side in sides))
+        ours = [score for score in by_label[second] if score.series.held_out == held_out]
+        theirs = [score for score in by_label[first] if score.series.held_out == held_out]
+        shared = {score.series.game for score in ours} & {score.series.game for score in theirs}
         if shared:
-            runs = [as_runs([s for s in side if s.series.game in shared]) for side in sides]
+            our_runs = as_runs(score for score in ours if score.series.game in shared)
+            their_runs = as_runs(score for score in theirs if score.series.game in shared)
             pair = {"experiment": second, "over": first, "group": group, "games": len(shared)}
-            improvement.append(pair | statistics.improvement(*runs))
+            improvement.append(pair | statistics.improvement(our_runs, their_runs))
     experiments = {label: summarise(scores) for label, scores in by_label.items()}
     return {"experiments": experiments, "improvement": improvement}
 
@@ -83,15 +85,21 @@ def summarise(scores: Sequence[Score]) -> Document:
     by_game = {}
     for (game, held_out), seeds in split(scores, _game).items():
         random = next((score for score in seeds if score.random), None)
-        by_game[f"{game} (held out)" if held_out and game in seen else game] = {
-            **{"game": game, "held_out": held_out, "step": seeds[0].series.step},
+        name = f"{game} (held out)" if held_out and game in seen else game
+        by_game[name] = {
+            "game": game,
+            "held_out": held_out,
+            "step": seeds[0].series.step,
             **_figures(seeds),
             "runs": [str(score.run) for score in seeds],
-            "random": random and _figures([random._replace(episodes=random.random)]),
+            "random": _figures([random._replace(episodes=random.random)]) if random else None,
         }
     rated = normalized(scores)
-    groups = {name: [s for s in rated if s.series.held_out == h] for name, h in GROUPS.items()}
-    aggregates = {name: _aggregate(members) for name, members in groups.items() if members}
+    aggregates = {}
+    for group, held_out in GROUPS.items():
+        members = [score for score in rated if score.series.held_out == held_out]
+        if members:
+            aggregates[group] = _aggregate(members)
     if aggregates:
         first, *others = aggregates.values()
         aggregates["all"] = _aggregate(rated) if others else first
@@ -113,8 +121,12 @@ def normalized(scores: Iterable[Score]) -> list[Score]:
     for score in scores:
         game = games.canonical(score.series.game)
         if game in games.references():
-            values = statistics.human_normalized(game, np.array([e.score for e in score.episodes]))
-            episodes = [e._replace(score=v) for e, v in zip(score.episodes, values, strict=True)]
+            raw = np.array([episode.score for episode in score.episodes])
+            values = statistics.human_normalized(game, raw)
+            episodes = [
+                episode._replace(score=value)
+                for episode, value in zip(score.episodes, values, strict=True)
+            ]
             series = score.series._replace(game=f"{game}, held out: {score.series.held_out}")
             found[score.run, game] = score._replace(series=series, episodes=episodes)
     return list(found.values())
@@ -125,7 +137,7 @@ def span(counts: Iterable[int]) -> str:
     return f"{low:,}–{others[-1]:,}" if others else f"{low:,}"
 
 
-def as_runs(scores: Iterable[Score]) -> list[statistics.Run]:
+def as_runs(scores: Iterable[Score]) -> list[statistics.RunScores]:
     by_run = split(scores, lambda score: score.run)
     return [{score.series.game: score.mean for score in own} for own in by_run.values()]
 
@@ -136,16 +148,21 @@ def _game(score: Score) -> tuple[str, bool]:
 
 
 def _figures(seeds: Sequence[Score]) -> Document:
-    series, means = seeds[0].series, [score.mean for score in seeds]
+    series = seeds[0].series
+    means = [score.mean for score in seeds]
     episodes = [episode for score in seeds for episode in score.episodes]
-    returns, mean = [episode.score for episode in episodes], float(np.mean(means))
+    returns = [episode.score for episode in episodes]
+    mean = float(np.mean(means))
     # An environment's own time limit is part of its task. Only our frame cap cuts a game short.
-    cap = 0 if games.is_atari(series.game) else json.loads(series.protocol)["max_frames"]
+    capped = [episode for episode in episodes if episode.truncated]
+    if not games.is_atari(series.game):
+        cap = json.loads(series.protocol)["max_frames"]
+        capped = [episode for episode in capped if episode.length == cap]
     return {
         "mean": mean,
         "interval": statistics.mean_interval(means if len(seeds) > 1 else returns),
         "human_normalized": statistics.human_normalized(series.game, mean),
-        "capped": sum(each.truncated and cap in (0, each.length) for each in episodes),
+        "capped": len(capped),
         "run_means": means,
         "returns": returns,
         "lengths": [episode.length for episode in episodes],
@@ -176,10 +193,13 @@ def _info(seeds: Sequence[Score]) -> Document:
 
 def _aggregate(scores: Sequence[Score]) -> Document:
     seeds = collections.Counter(score.series.game for score in scores).values()
-    resampled, units = "runs", as_runs(scores)
+    resampled = "runs"
+    units = as_runs(scores)
     if max(seeds) == 1:
         resampled = "episodes"
-        units = [{s.series.game: episode.score} for s in scores for episode in s.episodes]
+        units = [
+            {score.series.game: episode.score} for score in scores for episode in score.episodes
+        ]
     measures = statistics.aggregate(units, are_episodes=resampled == "episodes")
     has_interval = any(each["interval"] for each in measures.values())
     counts = {"runs": min(seeds), "games": len(seeds)}

@@ -31,15 +31,20 @@ def episodes_in_results(run: Path) -> Iterator[dict[str, Any]]:
 
 
 def _episodes(document: dict[str, Any], run: Path) -> Iterator[dict[str, Any]]:
-    saved, protocol = document["checkpoints"], dict(document["protocol"])
+    saved = document["checkpoints"]
+    protocol = dict(document["protocol"])
     count = protocol.pop("episodes")
     shared = {"protocol": protocol, "seed": protocol.pop("seed"), "planned": count}
     hashes = _hashes(run)
     for index in _own([Path(each["path"]) for each in saved], run):
-        step, trained_on = saved[index]["step"], saved[index]["trained_on"]
-        result, row = (
-            (document["history"][index], 0) if "history" in document else (document, index)
-        )
+        step = saved[index]["step"]
+        trained_on = saved[index]["trained_on"]
+        if "history" in document:  # each checkpoint has a result of its own
+            result = document["history"][index]
+            row = 0
+        else:
+            result = document
+            row = index
         for game, scores in result["games"].items():
             policy = {"step": step, "weights": hashes.get(step, "")}
             policy["held_out"] = games.is_held_out(game, trained_on)
@@ -53,7 +58,8 @@ def _split(
     scores: dict[str, Any], row: int, count: int, shared: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """Only the number of episodes that a time limit ended was stored. They are the longest."""
-    returns, lengths = scores["returns"], scores["lengths"]
+    returns = scores["returns"]
+    lengths = scores["lengths"]
     truncated = set(np.argsort(lengths)[::-1][: scores["capped"]].tolist())
     for number, place in enumerate(range(row * count, (row + 1) * count)):
         episode = {"episode": number, "score": returns[place], "length": lengths[place]}
@@ -64,14 +70,21 @@ def _own(paths: list[Path], run: Path) -> list[int]:
     """Which of these checkpoints are the run's. It may have moved, so the ends of paths decide."""
     homes = [path.parents[1] if path.parent.name == "checkpoints" else path for path in paths]
     homes = [home.parent if home.name == checkpoint.BEST else home for home in homes]
-    matching = [
-        sum(home.parts[-n:] == run.parts[-n:] for n in range(1, len(run.parts) + 1))
-        for home in homes
-    ]
+    matching = [_shared_ending(home, run) for home in homes]
     own = [index for index, length in enumerate(matching) if length == max(matching)]
     if len({homes[index] for index in own}) > 1:
         raise ValueError("it pools several runs, and none of them has this folder's name")
     return own
+
+
+def _shared_ending(first: Path, second: Path) -> int:
+    """How many of their last parts two paths have in common."""
+    count = 0
+    for one, other in zip(reversed(first.parts), reversed(second.parts), strict=False):
+        if one != other:
+            break
+        count += 1
+    return count
 
 
 def _hashes(run: Path) -> dict[int, str]:

@@ -125,7 +125,7 @@ def test_python_returns_what_the_command_prints(drl, capsys):
         ("mc_control --env=Endless-v0", "did not end once"),
         ("first_visit_mc --behaviour=random", "on-policy"),
         ("td0 --behaviour=1,0,0,0", "never takes an action"),
-        ("td0 --policy=0.5,0.5", "4 chances"),
+        ("td0 --policy=0.5,0.5", "4 probabilities"),
         ("td0 --policy=stick_20", "for Blackjack"),
         ("sarsa --alpha=0", "alpha"),
         ("sarsa --alpha=nan", "alpha"),

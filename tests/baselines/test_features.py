@@ -12,41 +12,41 @@ def vectors(features, points):
     )
 
 
-def test_aggregation_makes_equal_groups(experiment):
-    made = experiment("td0", env="RandomWalk1000-v0", features="aggregation", tiles=10)
+def test_aggregation_makes_equal_groups(trial_setup):
+    made = trial_setup("td0", env="RandomWalk1000-v0", features="aggregation", tiles=10)
     np.testing.assert_array_equal(made.matrix.toarray(), np.eye(10).repeat(100, axis=0))
 
 
-def test_nearer_points_share_more_tiles(experiment):
-    features = experiment("sarsa", env="MountainCar-v0").features
+def test_nearer_points_share_more_tiles(trial_setup):
+    features = trial_setup("sarsa", env="MountainCar-v0").features
     tile = 1.8 / 8
     x = vectors(features, [[-0.51 + tile * part, 0.001] for part in (0, 0.25, 0.5, 1.01)])
     assert (x @ x[0]).tolist() == [8, 6, 4, 0]
 
 
-def test_points_out_of_range_take_the_edge_tiles(experiment):
-    features = experiment("sarsa", env="MountainCar-v0", low="-1,-1", high="1,1").features
+def test_points_out_of_range_take_the_edge_tiles(trial_setup):
+    features = trial_setup("sarsa", env="MountainCar-v0", low="-1,-1", high="1,1").features
     x = vectors(features, [[1, -1], [1e300, -1e300]])
     np.testing.assert_array_equal(x[0], x[1])
 
 
-def test_a_grid_too_large_to_store_is_hashed(experiment):
-    features = experiment("sarsa", env="Acrobot-v1", tiles=50).features
+def test_a_grid_too_large_to_store_is_hashed(trial_setup):
+    features = trial_setup("sarsa", env="Acrobot-v1", tiles=50).features
     points = np.random.default_rng(0).uniform(features.low, features.high, (200, 6))
     indices, _ = features.bank(points)
     assert 0 <= indices.min() < indices.max() < features.count < 3e6
     assert len(np.unique(indices)) > 0.99 * indices.size
 
 
-def test_the_fourier_basis_is_cosines_of_whole_frequencies(experiment):
+def test_the_fourier_basis_is_cosines_of_whole_frequencies(trial_setup):
     settings = {"features": "fourier", "fourier_order": 1, "low": "0,0", "high": "2,4"}
-    features = experiment("sarsa", env="MountainCar-v0", **settings).features
+    features = trial_setup("sarsa", env="MountainCar-v0", **settings).features
     assert vectors(features, [[0.5, 3]])[0] == approx(np.cos(np.pi * np.array([0, 0.75, 0.25, 1])))
 
 
 @pytest.mark.parametrize("kind", ["table", "aggregation", "tiles", "fourier", "ram"])
-def test_every_kind_starts_at_the_initial_value(experiment, kind):
-    made = experiment("td0", env="Blackjack-v1", features=kind, initial_value=3)
+def test_every_kind_starts_at_the_initial_value(trial_setup, kind):
+    made = trial_setup("td0", env="Blackjack-v1", features=kind, initial_value=3)
     assert made.matrix @ made.features.first_weights == approx(3)
 
 
@@ -61,15 +61,15 @@ def test_nested_observations_and_actions_that_start_above_zero(figures):
     assert result["greedy_return"] == 1
 
 
-def test_an_atari_mode_reaches_the_emulator(experiment):
-    with open_env(experiment("sarsa", env="freeway:mode=3").config) as env:
+def test_an_atari_mode_reaches_the_emulator(trial_setup):
+    with open_env(trial_setup("sarsa", env="freeway:mode=3").config) as env:
         assert env.unwrapped.ale.cloneState().getCurrentMode() == 3
 
 
 def test_an_atari_game_is_played_through_its_ram(trial):
     learner = trial("sarsa", env="ALE/Pong-v5", episodes=1, eval_episodes=1, max_episode_steps=300)
     outcome = learner.run()
-    assert (learner.experiment.features.kind, learner.experiment.features.active) == ("ram", 128)
+    assert (learner.setup.features.kind, learner.setup.features.active) == ("ram", 128)
     assert outcome.curve["steps"][-1] == 300
     assert -10 < outcome.curve["return_sum"][-1] < 0
     assert learner.agent.weights.min() < 0

@@ -85,15 +85,15 @@ def test_one_hot_monte_carlo_matches_a_plain_table_episode_for_episode(trial, wa
         np.testing.assert_allclose(weights[time], q, atol=1e-12)
 
 
-def test_double_q_updates_one_table_from_the_others_value_of_its_favourite(trial, watch):
+def test_double_q_updates_one_table_from_the_others_value_of_its_greedy_action(trial, watch):
     episodes, weights = watch(trial("double_q_learning", **LAKE))
     steps = [step for episode in episodes for step in episode]
     before, updated = np.full((16, 2, 4), 0.5), []
     for (state, action, reward, following, end), after in zip(steps, weights, strict=True):
         after, matches = after.reshape(16, 2, 4), []
         for own in (0, 1):
-            for favourite in np.flatnonzero(before[following, own] == before[following, own].max()):
-                target = reward + (0 if end else GAMMA * before[following, 1 - own, favourite])
+            for greedy in np.flatnonzero(before[following, own] == before[following, own].max()):
+                target = reward + (0 if end else GAMMA * before[following, 1 - own, greedy])
                 q = before.copy()
                 q[state, own, action] += ALPHA * (target - q[state, own, action])
                 matches += [own] * np.allclose(q, after)
@@ -102,8 +102,10 @@ def test_double_q_updates_one_table_from_the_others_value_of_its_favourite(trial
     assert np.mean(updated) == approx(0.5, abs=0.1)
 
 
-def test_double_q_escapes_the_maximisation_bias(experiment):
-    made = experiment("q_learning,double_q_learning", env="noisy_trap-v0", epsilon=1, episodes=5000)
+def test_double_q_escapes_the_maximisation_bias(trial_setup):
+    made = trial_setup(
+        "q_learning,double_q_learning", env="noisy_trap-v0", epsilon=1, episodes=5000
+    )
     single, double = (
         np.mean([trial_module.Trial(made, each, seed).run().weights[0] for seed in range(200)])
         for each in made.variants

@@ -8,7 +8,7 @@ WALK = {"env": "RandomWalk1000-v0", "gamma": 0.95, "episodes": 20, "replay.ridge
 def solve(trial, monte_carlo):
     """The textbook's matrices, built a step at a time from what the trial played."""
     steps = int(trial.run().curve["steps"][-1])
-    features = trial.experiment.matrix @ np.eye(trial.experiment.features.count)
+    features = trial.setup.matrix @ np.eye(trial.setup.features.count)
     left, right, outcome = 0, 0, 0
     for step in trial.agent.log[:steps][::-1]:
         here, there = features[step["row"]], features[step["next_row"]]

@@ -22,7 +22,7 @@ def test_blackjack_values_sharpen_with_the_root_of_the_episodes(figures):
     assert many["start_value"] == approx(-0.350111, abs=0.003)  # five standard errors
 
 
-def test_sarsa_earns_more_on_the_cliff_while_q_learning_finds_the_shortest_path(figures):
+def test_sarsa_scores_more_on_the_cliff_while_q_learning_finds_the_shortest_path(figures):
     sarsa, q_learning = figures("cliff").values()
     assert q_learning["online_return_interval"][1] < sarsa["online_return_interval"][0]
     assert q_learning["greedy_return"] == -13

@@ -18,11 +18,11 @@ from distributed_rl.errors import InputError
         ("CartPole-v1", "{}", "no transition table"),
     ],
 )
-def test_a_partial_table_is_left_alone_and_the_reason_given(experiment, env, kwargs, reason):
-    made = experiment("q_learning", env=env, env_kwargs=kwargs)
-    assert made.live and made.model is None and reason in made.obstacle
+def test_a_partial_table_is_left_alone_and_the_reason_given(trial_setup, env, kwargs, reason):
+    made = trial_setup("q_learning", env=env, env_kwargs=kwargs)
+    assert made.live and made.exact is None and reason in made.obstacle
     with pytest.raises(InputError, match=reason):
-        experiment("value_iteration", env=env, env_kwargs=kwargs)
+        trial_setup("value_iteration", env=env, env_kwargs=kwargs)
 
 
 def test_a_reward_wrapper_shows_in_the_results(figures):
@@ -31,17 +31,17 @@ def test_a_reward_wrapper_shows_in_the_results(figures):
     assert result["optimal_return"] is None
 
 
-def test_a_table_that_is_vouched_for_is_used_but_spot_checked(experiment):
-    assert not experiment("sarsa", env="OwnStepLake-v0", dynamics="table").live
+def test_a_table_that_is_vouched_for_is_used_but_spot_checked(trial_setup):
+    assert not trial_setup("sarsa", env="OwnStepLake-v0", dynamics="table").live
     with pytest.raises(InputError, match="P lacks a step"):
-        experiment("sarsa", env="OwnStepLake-v0", dynamics="table", env_kwargs='{"toll": 1}')
+        trial_setup("sarsa", env="OwnStepLake-v0", dynamics="table", env_kwargs='{"toll": 1}')
     with pytest.raises(InputError, match="TransformReward"):
-        experiment("sarsa", env="doubled_lake-v0", dynamics="table")
+        trial_setup("sarsa", env="doubled_lake-v0", dynamics="table")
 
 
-def test_a_faulty_table_is_refused(experiment):
+def test_a_faulty_table_is_refused(trial_setup):
     with pytest.raises(InputError, match="do not sum to 1"):
-        experiment("sarsa", env="random_mdp-v0", env_kwargs='{"total": 0.9}')
+        trial_setup("sarsa", env="random_mdp-v0", env_kwargs='{"total": 0.9}')
 
 
 @pytest.mark.parametrize("env", ["FrozenLake-v1", "RandomWalk-v0", "Blackjack-v1"])
@@ -54,7 +54,7 @@ def test_table_and_live_play_both_reach_the_exact_values(figures, env):
 
 
 @pytest.mark.parametrize(("sab", "natural"), [(True, False), (False, True), (False, False)])
-def test_a_natural_pays_what_gymnasium_pays(experiment, sab, natural):
+def test_a_natural_pays_what_gymnasium_pays(trial_setup, sab, natural):
     env = gymnasium.make("Blackjack-v1", sab=sab, natural=natural).unwrapped
     env.reset(seed=0)
     rewards = collections.Counter()
@@ -62,6 +62,6 @@ def test_a_natural_pays_what_gymnasium_pays(experiment, sab, natural):
         env.player, env.dealer = [1, 10], [6, int(min(env.np_random.integers(1, 14), 10))]
         rewards[env.step(0)[1]] += 1 / 3000
     kwargs = f'{{"sab": {int(sab)}, "natural": {int(natural)}}}'
-    model = experiment("value_iteration", env="Blackjack-v1", env_kwargs=kwargs).model
+    model = trial_setup("value_iteration", env="Blackjack-v1", env_kwargs=kwargs).exact.model
     mean = sum(reward * share for reward, share in rewards.items())
     assert model.rewards[model.states - 10 + 5, 0] == approx(mean, abs=0.03)

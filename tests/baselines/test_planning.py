@@ -54,17 +54,17 @@ def test_the_random_walks_have_their_known_values(figures):
     assert {state: long[state - 1] for state in known} == approx(known, abs=1e-6)
 
 
-def test_sticking_on_twenty_has_its_known_v_and_q(experiment, figures):
+def test_sticking_on_twenty_has_its_known_v_and_q(trial_setup, figures):
     settings = {"env": "Blackjack-v1", "policy": "stick_20", "gamma": 1}
     result = figures("policy_evaluation", **settings)["policy_evaluation"]
-    made = experiment("policy_evaluation", **settings)
+    made = trial_setup("policy_evaluation", **settings)
     place = made.points[made.shown].tolist().index([13, 2, 1])
     assert result["online_return"] == approx(-0.350111, abs=1e-6)
     assert result["values"][place] == approx(-0.277204, abs=1e-6)
     assert result["action_values"][place][1] == approx(-0.277204, abs=1e-6)
 
 
-def test_a_policy_that_never_ends_or_earns_is_worth_nothing(figures):
+def test_a_policy_that_never_ends_and_gets_no_reward_is_worth_nothing(figures):
     result = figures("policy_evaluation", env="FrozenLake-v1", policy="0,0,0,1", gamma=1)
     assert result["policy_evaluation"]["start_value"] == 0
     assert result["policy_evaluation"]["online_cut_off"] == approx(1)

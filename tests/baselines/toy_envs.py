@@ -72,8 +72,11 @@ def random_mdp(total=1.0):
     rng = np.random.default_rng(0)
 
     def outcomes():
-        chances = total * rng.dirichlet(np.ones(5))
-        return [(chance, state, rng.uniform(-1, 2), False) for state, chance in enumerate(chances)]
+        probabilities = total * rng.dirichlet(np.ones(5))
+        return [
+            (probability, state, rng.uniform(-1, 2), False)
+            for state, probability in enumerate(probabilities)
+        ]
 
     table = {state: {action: outcomes() for action in range(3)} for state in range(5)}
     return TableEnv(table, np.full(5, 0.2))

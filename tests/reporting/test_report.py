@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import scipy.stats
 
+from distributed_rl import curve_plots
 from distributed_rl.baselines.baseline import baseline
 from distributed_rl.cli.main import main
 from distributed_rl.config.loading import load
 from distributed_rl.config.training import Config
-from distributed_rl.reporting import charts, curves, reading
+from distributed_rl.curve_plots import Curve
+from distributed_rl.reporting import curves, reading
 from distributed_rl.reporting import report as report_module
-from distributed_rl.reporting.curves import Curve, Seed
+from distributed_rl.reporting.curves import SeedCurve
 from distributed_rl.reporting.report import report
 from distributed_rl.runs.folder import RunFolder
 from tests.made_up import Page, scored_run
@@ -32,13 +34,14 @@ def make_run(path, returns=(-21, -10, 5), game="pong", **settings):
 @pytest.fixture
 def drawn(monkeypatch):
     """The curves that the report draws, by their panel's title and axes, and then by label."""
-    found, draw = {}, charts.draw
+    found = {}
+    draw = curve_plots.draw
 
     def watched(panels, *arguments):
         found.update({(each.title, each.x_label, each.y_label): each.curves for each in panels})
         return draw(panels, *arguments)
 
-    monkeypatch.setattr(charts, "draw", watched)
+    monkeypatch.setattr(curve_plots, "draw", watched)
     return found
 
 
@@ -46,7 +49,9 @@ def drawn(monkeypatch):
 def test_a_band_is_an_interval_and_needs_three_seeds(is_finished, complete):
     x = np.array([1.0, 2, 3])
     each = [Curve(x, 10 * x), Curve(x, 20 * x), Curve(x[:2], 60 * x[:2])]
-    curve = curves.over_seeds([Seed(None, "pong", c, is_finished) for c in each], is_exact=False)
+    curve = curves.over_seeds(
+        [SeedCurve(None, "pong", c, is_finished) for c in each], is_exact=False
+    )
 
     assert curve.y.tolist() == [30, 60, 45]
     expected = scipy.stats.ttest_1samp([10, 20, 60], 0).confidence_interval()

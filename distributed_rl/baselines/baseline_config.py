@@ -74,13 +74,13 @@ class BaselineConfig(Section):
     alpha_decay: Fraction = 0.0
     """p in alpha / N^p, N being a weight's updates. With alpha=1, p=1 gives the sample mean."""
     epsilon: Annotated[list[Fraction], CommaList, _one_is_a_list] = Field([0.1])
-    """The chance of a random action. A comma list tries each."""
+    """The probability of a random action. A comma list tries each."""
     epsilon_decay: Fraction = 0.0
     """p in epsilon / episode^p."""
     initial_value: float = Field(0.0, ge=-1e12, le=1e12)
     """The estimate of every value before learning."""
     policy: Annotated[list[str | float], CommaList] = Field(["random"])
-    """What prediction evaluates: random, optimal, stick_N (Blackjack) or each action's chance."""
+    """What prediction evaluates: random, optimal, stick_N (Blackjack) or action probabilities."""
     behaviour: Annotated[list[str | float], CommaList] = Field([])
     """What TD prediction plays, if not the policy itself."""
 
@@ -157,15 +157,16 @@ class BaselineConfig(Section):
                 "epsilon": algorithm.samples and algorithm.control,
             }
             chosen: dict[str, Any] = dict(zip(lists, values, strict=True))
-            varied = [f"{key}={chosen[key]}" for key in lists if matters[key] and lists[key][1:]]
-            label = " ".join([name, *varied])
+            varied = [key for key in lists if matters[key] and len(lists[key]) > 1]
+            label = " ".join([name, *(f"{key}={chosen[key]}" for key in varied)])
             found.setdefault(label, Variant(label, name, **chosen))
         return list(found.values())
 
 
-def resolve(sources: Iterable[loading.Source]) -> BaselineConfig:
+def load_baseline_config(sources: Iterable[loading.Source]) -> BaselineConfig:
     """Stacks lessons, files and dictionaries. Algorithms named among them replace a lesson's."""
-    named, others = [], []
+    named = []
+    others = []
     for source in sources:
         if isinstance(source, str) and source not in lessons() and re.fullmatch(r"[\w,-]+", source):
             named += source.split(",")
