@@ -5,8 +5,7 @@ import numpy as np
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.returns import n_step_returns
-from distributed_rl.replay.segments import BLANK, Segments
-from distributed_rl.replay.shard import frames_per_segment
+from distributed_rl.replay.segments import BLANK, Segments, frames_per_segment
 
 RETURN_SETTINGS = (
     "learner.gamma",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.returns import n_step_returns
 
@@ -14,6 +15,10 @@ MIN_PRIORITY = 1e-6
 """Added to each TD error, so that every step can be drawn."""
 ACTION_MASK = "action_mask"
 """The fact that says which actions are legal at each frame. Atari games have none."""
+
+
+def frames_per_segment(config: Config, spec: Spec) -> int:
+    return spec.stack - 1 + config.burn_in_steps + config.segment_steps + config.learner.n_step
 
 
 class Segments(NamedTuple):

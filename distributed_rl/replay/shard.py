@@ -13,7 +13,13 @@ from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import Batch, Rows, as_tensor
 from distributed_rl.replay.packing import PackedRows, pack, unpack
 from distributed_rl.replay.priorities import UNIT, Priorities
-from distributed_rl.replay.segments import ACTION_MASK, BLANK, MIN_PRIORITY, Segments
+from distributed_rl.replay.segments import (
+    ACTION_MASK,
+    BLANK,
+    MIN_PRIORITY,
+    Segments,
+    frames_per_segment,
+)
 
 _BYTES_OBJECT_OVERHEAD = 56  # a packed frame's header, its pointer and the allocator's share
 
@@ -28,10 +34,6 @@ class ShardStatus(NamedTuple):
     age: float = 0.0
     """The mean age of a draw, in slots written to this shard since."""
     bytes: int = 0
-
-
-def frames_per_segment(config: Config, spec: Spec) -> int:
-    return spec.stack - 1 + config.burn_in_steps + config.segment_steps + config.learner.n_step
 
 
 def bytes_per_step(config: Config, spec: Spec, frame_bytes: float) -> float:

@@ -11,7 +11,8 @@ import numpy as np
 from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec
 from distributed_rl.replay.batch import split_draws
-from distributed_rl.replay.shard import ShardStatus, frames_per_segment
+from distributed_rl.replay.segments import frames_per_segment
+from distributed_rl.replay.shard import ShardStatus
 from distributed_rl.runs.saved_replay import Contents
 from distributed_rl.training.events import (
     Cancelled,
