@@ -60,6 +60,7 @@ class Stage(nn.Module):
                 return SpectralConvolution(channels)
             return nn.Conv2d(channels, channels, kernel_size=3, padding=1)
 
+        self.sides = sides
         self.entry = nn.Conv2d(inputs, channels, kernel_size=3, padding=1)
         self.norm = nn.LayerNorm([*sides, channels]) if settings.impala_layer_norm else None
         self.blocks = nn.ModuleList(

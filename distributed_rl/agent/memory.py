@@ -65,8 +65,9 @@ class Memory(nn.Module):
     def forward(self, features: Tensor, past: Past) -> tuple[Tensor, Tensor]:
         """[batch, time, features] to the same, and the last state."""
         seen = self.norm(self.entry(features).float()).relu()
-        reward = past.reward.abs().log1p().copysign(past.reward)  # a raw one may be thousands
-        step = torch.cat([past.action[..., None] == self.actions, reward[..., None]], -1)
+        reward = past.reward.abs().log1p() * past.reward.sign()  # a raw one may be thousands
+        action = (past.action[..., None] == self.actions).float()
+        step = torch.cat([action, reward[..., None]], -1)
         inputs = torch.cat([seen, step * ~past.first[..., None]], -1)
         remembered, state = self.lstm(inputs.transpose(0, 1), past.first.T, past.state)
         return torch.cat([seen, remembered.transpose(0, 1)], -1), state

@@ -119,7 +119,7 @@ class QNetwork(nn.Module):
             legal = legal[:, None]
             mean = (advantage * legal).sum(2, keepdim=True) / legal.sum(2, keepdim=True)
             outputs = advantage + (value - mean)
-        return Prediction(outputs, fractions, hidden.view(len(hidden), -1, hidden.shape[-1]))
+        return Prediction(outputs, fractions, hidden.view(hidden.shape[0], -1, hidden.shape[-1]))
 
     def remember(self, observation: Maps, past: Past) -> tuple[Tensor, Tensor]:
         """Reads [batch × time] observations in order.
@@ -203,10 +203,11 @@ class QNetwork(nn.Module):
 
     def _head(self, hidden: Tensor) -> Tensor:
         """To [batch, outputs, columns]: a column for the value if dueling, then one an action."""
+        batch = hidden.shape[0]  # `len` would fix the size of an exported model's batch
         if self.value is None:
-            return self.head(hidden).view(len(hidden), -1, self._columns)
+            return self.head(hidden).view(batch, -1, self._columns)
         for_value, for_advantage = hidden.chunk(2, -1)
-        value = self.value(for_value).view(len(hidden), -1, 1)
+        value = self.value(for_value).view(batch, -1, 1)
         return torch.cat([value, self.head(for_advantage).view(*value.shape[:2], -1)], 2)
 
 

@@ -70,7 +70,11 @@ class Parts(nn.Module):
         self.features: int = sum(encoder.features for encoder in encoders)  # type: ignore[misc]
 
     def forward(self, observation: Tensor) -> Tensor:
-        parts = list(zip(self._spec.parts, split(observation, self._spec), strict=True))
+        return self.of_parts(split(observation, self._spec))
+
+    def of_parts(self, tensors: list[Tensor]) -> Tensor:
+        """The features, from [batch, stack, *shape] for each part."""
+        parts = list(zip(self._spec.parts, tensors, strict=True))
         inputs = [values for part, values in parts if part.kind != "vector"]
         if vectors := [values.flatten(2) for part, values in parts if part.kind == "vector"]:
             inputs.append(torch.cat(vectors, 2))

@@ -54,6 +54,11 @@ class FoldedConvolution(nn.Conv2d):
         weight = _folded_weight(self.weight, self._stack, self._motion_gain)
         return functional.conv2d(folded, weight, self.bias)
 
+    def plain_weight(self) -> Tensor:
+        """That of the ordinary convolution which gives the same outputs for the same pixels."""
+        folded = _folded_weight(self.weight, self._stack, self._motion_gain)
+        return functional.pixel_shuffle(folded, 4)
+
     def _fold(self, pixels: Tensor) -> Tensor:
         pixels = pixels[..., : self._rows * 4, : self._columns * 4].contiguous()
         # Four pixels move as one element. Only float32 has a fast gather, and it moves bits as is.

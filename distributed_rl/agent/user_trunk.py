@@ -21,9 +21,13 @@ def inputs_of(observation: Tensor, spec: Spec) -> Tensor | dict[str, Tensor]:
     """
     if not spec.parts:
         return observation.flatten(1, 2) / 255 if spec.pixels else observation.flatten(1, 2)
+    return _by_name(split(observation, spec), spec)
+
+
+def _by_name(tensors: list[Tensor], spec: Spec) -> Tensor | dict[str, Tensor]:
     inputs = {
         part.name: values.flatten(1, 2) / (255 if part.kind == "image" else 1)
-        for part, values in zip(spec.parts, split(observation, spec), strict=True)
+        for part, values in zip(spec.parts, tensors, strict=True)
     }
     return inputs.get("", inputs)
 
@@ -57,6 +61,10 @@ class UserTrunk(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         return self.module(inputs_of(observation, self._spec)).flatten(1)
+
+    def of_parts(self, tensors: list[Tensor]) -> Tensor:
+        """The features, from [batch, stack, *shape] for each part."""
+        return self.module(_by_name(tensors, self._spec)).flatten(1)
 
     @torch.no_grad()
     def _count_features(self, trial: Any) -> int:

@@ -1,4 +1,4 @@
-"""Settings of `drl eval`, `drl transfer`, `drl watch`, and evaluation during training."""
+"""Settings of `drl eval`, `drl transfer`, `drl watch`, `drl export`, and periodic evaluation."""
 
 from typing import Annotated, Any, Literal
 
@@ -95,6 +95,13 @@ class WatchConfig(PlayConfig):
     """The .mp4 or .gif file to write. Unset: an MP4 in the run's videos/ folder."""
     max_seconds: Positive = Field(120.0, le=3600)
     """The video ends here if the episode has not."""
+
+
+class ExportConfig(Section):
+    onnx: str | None = None
+    """The .onnx file to write. It is required."""
+    game: Annotated[str | None, BeforeValidator(games.name_of)] = None
+    """The game whose actions the model has. Unset: the only one that the run trained on."""
 
 
 class PeriodicEvalConfig(Section):

@@ -58,13 +58,21 @@ class Actions:
         if not _is_binary(given):
             raise InputError(f"an action mask that is not all 0 and 1: {given.tolist()!s:.80}")
         mask = given.astype(bool)
-        if len(self._sizes) > 1 and len(mask) == sum(self._sizes):
-            each = np.split(mask, np.cumsum(self._sizes[:-1]))
-            return functools.reduce(np.logical_and.outer, each).ravel()
-        if len(mask) != len(self.choices):
-            sizes = " or ".join(map(str, sorted({sum(self._sizes), len(self)})))
-            raise InputError(f"an action mask of {len(mask)} entries, not {sizes}")
-        return mask
+        entries = self.mask_entries(len(mask))
+        return mask if len(entries) == 1 else mask[entries].all(0)
+
+    def mask_entries(self, size: int) -> np.ndarray:
+        """[choices or 1, actions]: the entries of a mask of this size that each action needs."""
+        if size not in self._mask_entries:
+            sizes = " or ".join(map(str, sorted(self._mask_entries)))
+            raise InputError(f"an action mask of {size} entries, not {sizes}")
+        return self._mask_entries[size]
+
+    @functools.cached_property
+    def _mask_entries(self) -> dict[int, np.ndarray]:
+        starts = np.cumsum([0, *self._sizes[:-1]])
+        of_choices = np.indices(self._sizes).reshape(len(starts), -1) + starts[:, None]
+        return {len(self): np.arange(len(self))[None], sum(self._sizes): of_choices}
 
 
 def _is_binary(values: np.ndarray) -> bool:

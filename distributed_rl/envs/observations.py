@@ -6,8 +6,8 @@ or vector is its own frame. Any other frame is the bytes of its parts, one after
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial, reduce
 from operator import getitem
 from typing import Any, Literal, NamedTuple
 
@@ -53,7 +53,11 @@ def places(parts: tuple[Part, ...]) -> list[slice]:
 
 
 class Reader(NamedTuple):
-    """How one part is taken from an observation."""
+    """How one part is taken from an observation.
+
+    `convert` does it for one value. The fields after `note` say what it does, for `restored`, which
+    undoes it, and for the policy's torch module, which does it to a batch.
+    """
 
     path: Path
     space: Space
@@ -61,12 +65,42 @@ class Reader(NamedTuple):
     convert: Convert
     note: str = ""
     """What becomes of the values, for the user."""
+    scale: np.ndarray | None = None
+    """What the values are divided by."""
+    bounds: tuple[float, float] | None = None
+    """The values that become an image's 0 and 255."""
+    channels_last: bool = False
+
+    @property
+    def is_one_hot(self) -> bool:
+        return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
+
+    def restored(self, converted: np.ndarray) -> np.ndarray:
+        """The inverse of `convert`, for a batch: [batch, *part.shape] to [batch, *space.shape]."""
+        shape = self.space.shape or ()
+        values = converted
+        if self.is_one_hot:
+            choices = one_hot_choices(self.space)
+            codes = np.split(converted, np.cumsum([len(each) for each in choices])[:-1], 1)
+            picked = [each[code.argmax(1)] for each, code in zip(choices, codes, strict=True)]
+            values = np.stack(picked, 1)
+        if self.scale is not None:
+            values = values.reshape(len(values), -1) * self.scale.ravel()
+        if self.bounds:
+            low, high = self.bounds
+            values = low + values / 255 * (high - low)
+        if self.channels_last:
+            values = np.moveaxis(values.reshape(-1, shape[-1], *shape[-3:-1]), 1, -1)
+        if values.dtype.kind == "f" and np.dtype(self.space.dtype).kind != "f":
+            values = np.rint(values)
+        return values.reshape(len(converted), *shape).astype(self.space.dtype, copy=False)
 
 
 class Encoder:
     def __init__(self, space: Space, in_parts: bool = True) -> None:
         """Without `in_parts`, all but a plain image is flattened into one vector."""
         leaves = dict(_leaves(space, ()))
+        self.space, self.leaves = space, leaves
         self.has_mask = (MASK_KEY,) in leaves
         read = _reader if in_parts else _flat_reader
         found = {path: read(path, leaf) for path, leaf in leaves.items()}
@@ -96,7 +130,7 @@ class Encoder:
     def pick(self, observation: Any) -> list[Any]:
         """A value for each of `readers`."""
         try:
-            return [reduce(getitem, reader.path, observation) for reader in self.readers]
+            return [value_at(observation, reader.path) for reader in self.readers]
         except (KeyError, IndexError, TypeError) as error:
             raise InputError(f"an observation that lacks a part: {error!r:.80}") from None
 
@@ -109,6 +143,45 @@ class Encoder:
         for array, place in zip(arrays, self._places, strict=True):
             frame[place] = array.ravel().view(np.uint8)
         return frame
+
+    def split(self, frames: np.ndarray) -> list[np.ndarray]:
+        """The inverse of `join`, for [batch, *frame_shape]: a batch for each of `readers`."""
+        parts = [reader.part for reader in self.readers]
+        if self.parts:
+            arrays = [
+                frames[:, place].view(part.dtype).reshape(-1, *part.shape)
+                for part, place in zip(parts, self._places, strict=True)
+            ]
+        else:
+            arrays = np.split(frames, np.cumsum([part.shape[0] for part in parts])[:-1], 1)
+        return list(map(Reader.restored, self.readers, arrays))
+
+    def nest(self, values: Mapping[Path, Any]) -> Any:
+        """Puts values in the `Dict`s and `Tuple`s of an observation.
+
+        A `Dict` lacks the parts that have no value, and a `Tuple` has None in their place.
+        """
+
+        def nested(space: Space, path: Path) -> Any:
+            if isinstance(space, spaces.Dict):
+                inner = {key: nested(each, (*path, key)) for key, each in space.spaces.items()}
+                return {key: value for key, value in inner.items() if value is not None}
+            if isinstance(space, spaces.Tuple):
+                return tuple(nested(each, (*path, key)) for key, each in enumerate(space.spaces))
+            return values.get(path)
+
+        return nested(self.space, ())
+
+
+def value_at(observation: Any, path: Path) -> Any:
+    return reduce(getitem, path, observation)
+
+
+def one_hot_choices(space: Any) -> list[np.ndarray]:
+    """For each number of a `Discrete` or a `MultiDiscrete`, the values that it can take."""
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+    lowest = np.ravel(space.start).tolist()
+    return [np.arange(low, low + size) for low, size in zip(lowest, sizes, strict=True)]
 
 
 def _converted(reader: Reader, value: Any) -> np.ndarray:
@@ -172,8 +245,8 @@ def _flat_reader(path: Path, space: Space) -> Reader | None:
 
 
 def _one_hot_reader(path: Path, space: spaces.Discrete | spaces.MultiDiscrete) -> Reader:
-    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
-    ends, lowest = sizes.cumsum().tolist(), np.ravel(space.start).tolist()
+    ends = np.cumsum([len(each) for each in one_hot_choices(space)]).tolist()
+    lowest = np.ravel(space.start).tolist()
     ranges = list(zip([0, *ends], ends, lowest, strict=False))
 
     def convert(value: Any) -> np.ndarray:
@@ -201,6 +274,7 @@ def _box_reader(path: Path, space: spaces.Box) -> Reader:
         part,
         lambda value: np.reshape(value, part.shape).astype(np.float32) / scale,
         note,
+        scale=scale,
     )
 
 
@@ -217,15 +291,18 @@ def _map_reader(path: Path, space: spaces.Box) -> Reader | None:
         array = np.moveaxis(array, -1, -3) if is_last else array
         return array.reshape(-1, *array.shape[-2:])  # a stack's frames become channels
 
+    reader = partial(Reader, path, space, channels_last=is_last)
     shape = arranged(space.low, space.dtype).shape
     side, low, high = min(shape[1:]), float(space.low.min()), float(space.high.max())
     if side >= MIN_IMAGE_SIDE and space.dtype == np.uint8 and high > 1:
         image = Part(_name(path), "image", shape, "uint8")
-        return Reader(path, space, image, lambda value: arranged(value, np.uint8))
+        return reader(image, lambda value: arranged(value, np.uint8))
     if side >= MIN_IMAGE_SIDE and 0 < high - low <= 255:
         image = Part(_name(path), "image", shape, "uint8")
         note = f"[{low:g}, {high:g}] in 256 levels"
-        return Reader(path, space, image, lambda v: _levels(arranged(v, "f4"), low, high), note)
+        return reader(
+            image, lambda value: _levels(arranged(value, "f4"), low, high), note, bounds=(low, high)
+        )
     is_float = np.issubdtype(space.low.dtype, np.floating)
     is_table = len(space.shape) == 2 and is_float and side < MIN_IMAGE_SIDE  # a row for each thing
     if side < MIN_GRID_SIDE or is_table:
@@ -234,7 +311,7 @@ def _map_reader(path: Path, space: spaces.Box) -> Reader | None:
     if not is_float and (0 <= low <= high <= 255 or -128 <= low <= high <= 127):
         dtype = "uint8" if low >= 0 else "int8"
     grid = Part(_name(path), "grid", shape, dtype)
-    return Reader(path, space, grid, lambda value: arranged(value, dtype))
+    return reader(grid, lambda value: arranged(value, dtype))
 
 
 def _has_channels_last(shape: tuple[int, ...]) -> bool:

@@ -1,23 +1,22 @@
 """A checkpoint as a function from observations to actions. It runs on a CPU, without Ray."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
 from distributed_rl.agent.inference import CPU, Inference
 from distributed_rl.agent.memory import Past
-from distributed_rl.envs.actions import Actions
-from distributed_rl.envs.gym import GymGame
+from distributed_rl.envs.game_view import GameView, stack_axis, view_of
 from distributed_rl.envs.observations import MASK_KEY, Encoder, Reader
-from distributed_rl.envs.spec import open_game
 from distributed_rl.errors import InputError
 from distributed_rl.evaluation.play import History
+from distributed_rl.evaluation.policy_module import PolicyModule
 from distributed_rl.evaluation.selection import select_game
 from distributed_rl.games import name_of
 from distributed_rl.runs import checkpoint as checkpoints
@@ -78,15 +77,6 @@ class Greedy:
         return self._infer(observation, legal, past)
 
 
-class _View(NamedTuple):
-    """How one game's observations and actions look from a Gymnasium loop."""
-
-    encoder: Encoder
-    actions: Actions
-    outputs: list[int]
-    """The network's, for each of the game's actions."""
-
-
 class Policy:
     """Call it on one observation for an action, or on a batch for an array of them.
 
@@ -100,11 +90,9 @@ class Policy:
         self.config, self.trained_on = saved.config, saved.trained_on
         self.game = game or (saved.config.games[0] if len(saved.config.games) == 1 else None)
         self._saved, self._greedy = saved, Greedy(saved)
-        self._views: dict[str | None, _View] = {}
+        self._views: dict[str | None, GameView] = {}
         self._histories: list[History] = []
-        spec = saved.spec
-        is_asked = len(spec.frame_shape) == 3 and saved.config.env.frame_stack
-        self._stack_axis = (spec.stack,) if spec.stack > 1 or is_asked else ()
+        self._stack_axis = stack_axis(saved.config.env, saved.spec)
         if game:
             self._view(game)
 
@@ -115,6 +103,11 @@ class Policy:
         best = self.q_values(observation, game, action_mask, reward).argmax(-1)
         actions = self._view(game or self.game).actions
         return np.array([actions[each] for each in best]) if best.ndim else actions[best]
+
+    @functools.cached_property
+    def module(self) -> PolicyModule:
+        """A copy of the network as a torch module, from a batch of observations to Q-values."""
+        return PolicyModule(self._saved, self._view(self.game))
 
     def reset(self, rows: Any = None) -> None:
         """Forgets the episode. In a batch, `rows` picks those that begin: a mask, or indices."""
@@ -195,25 +188,18 @@ class Policy:
     def __reduce__(self) -> tuple:
         return Policy, (self._saved, self.game)
 
-    def _view(self, name: str | None) -> _View:
+    def _view(self, name: str | None) -> GameView:
         if name not in self._views:
             self._views[name] = self._open(name)
         return self._views[name]
 
-    def _open(self, name: str | None) -> _View:
+    def _open(self, name: str | None) -> GameView:
         if name is None:
             raise InputError("this checkpoint plays several games; say which, with game=...")
-        spec = self._saved.spec
-        env = open_game(select_game(name, self._saved), self.config.env, spec, seed=0)
-        env.close()
-        if isinstance(env, GymGame):
-            return _View(env.encoder, env.actions, list(env.names))
-        channels, *sides = spec.frame_shape
-        screen = spaces.Box(0, 255, sides if channels == 1 else [*sides, channels], np.uint8)
-        return _View(Encoder(screen), Actions(spaces.Discrete(len(env.names))), list(env.names))
+        return view_of(select_game(name, self._saved), self.config.env, self._saved.spec)
 
 
-def _legal(view: _View, masks: Sequence[Any], count: int) -> np.ndarray:
+def _legal(view: GameView, masks: Sequence[Any], count: int) -> np.ndarray:
     if len(masks) != count:
         raise InputError(f"expected an action_mask for each of {count} observations")
     try:

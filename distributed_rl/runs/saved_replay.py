@@ -11,7 +11,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pydantic
@@ -50,6 +50,15 @@ class Contents(NamedTuple):
     next_number: int = 0
 
 
+class ReplayIndex(NamedTuple):
+    """What a record says. One of format version 1 names no pieces."""
+
+    format_version: int
+    pieces: Sequence[Piece] = ()
+    numbers: np.ndarray = np.zeros(0, np.int64)
+    """Of the segments in replay."""
+
+
 class Numbered(NamedTuple):
     segments: Segments
     numbers: np.ndarray
@@ -83,9 +92,8 @@ class SavedReplay:
                 record = checkpoint.read_record(path / RECORD_FILE)
                 if record["format_version"] == 1:
                     return self._take_over(_read_version_1(path, record["sha256"]))
-                pieces = pydantic.TypeAdapter(list[Piece]).validate_python(record["pieces"])
-                arrays = checkpoint.read_arrays(path / PRIORITIES_FILE, record["sha256"])
-            except (DamagedError, KeyError, TypeError, pydantic.ValidationError) as error:
+                pieces, arrays = _read_listed(path, record)
+            except (DamagedError, KeyError, TypeError) as error:
                 logger.warning("Cannot use the replay in %s: %s", path, error)
                 continue
             self._pieces, self._recorded = pieces, set(pieces)
@@ -196,12 +204,62 @@ class SavedReplay:
 
     def _read_or_skip(self, piece: Piece) -> Numbered | None:
         try:
-            arrays = checkpoint.read_arrays(self._folder / "pieces" / piece.file, piece.sha256)
+            return _read_piece(self._folder, piece)
         except DamagedError as error:
             logger.warning("%s; going on with the rest of replay", error)
             return None
-        numbers = arrays.pop("numbers")
-        return Numbered(_from_arrays(arrays), numbers)
+
+
+def newest_index(run: Path) -> ReplayIndex | None:
+    """For a reader, who needs no lock. None if the run has saved no replay."""
+    while found := checkpoint.step_folders(run / "replay"):
+        try:
+            record = checkpoint.read_record(found[-1] / RECORD_FILE)
+            if record["format_version"] == 1:
+                return ReplayIndex(1)
+            pieces, arrays = _read_listed(found[-1], record)
+            return ReplayIndex(record["format_version"], pieces, arrays["numbers"])
+        except DamagedError:
+            if found[-1].exists():  # else the run has just replaced it with a newer one
+                raise
+    return None
+
+
+def stream(run: Path, index: ReplayIndex) -> Iterator[Segments]:
+    """The segments that were in replay, a piece at a time, with the priorities they came with.
+
+    A run that goes on deletes its oldest pieces, and so does one on a full disk. Those are skipped.
+    """
+    gone = 0
+    for piece in index.pieces:
+        try:
+            segments, numbers = _read_piece(run / "replay", piece)
+        except DamagedError:
+            if (run / "replay" / "pieces" / piece.file).exists():
+                raise
+            gone += 1
+            continue
+        is_held = np.isin(numbers, index.numbers)
+        yield segments if is_held.all() else segments.take(is_held)
+    if gone and gone == len(index.pieces):
+        raise DamagedError(f"the files in {run / 'replay' / 'pieces'} have been deleted")
+    if gone:
+        logger.warning("Left out %d piece(s) of replay that had been deleted from %s.", gone, run)
+
+
+def _read_listed(path: Path, record: dict[str, Any]) -> tuple[list[Piece], checkpoint.Arrays]:
+    """The pieces that the record in the folder `path` lists, and the arrays beside it."""
+    try:
+        pieces = pydantic.TypeAdapter(list[Piece]).validate_python(record["pieces"])
+        return pieces, checkpoint.read_arrays(path / PRIORITIES_FILE, record["sha256"])
+    except (KeyError, pydantic.ValidationError):
+        raise DamagedError(f"{path / RECORD_FILE} is damaged: it lists no pieces") from None
+
+
+def _read_piece(folder: Path, piece: Piece) -> Numbered:
+    arrays = checkpoint.read_arrays(folder / "pieces" / piece.file, piece.sha256)
+    numbers = arrays.pop("numbers")
+    return Numbered(_from_arrays(arrays), numbers)
 
 
 def _read_version_1(path: Path, hashes: list[str]) -> Iterator[Segments]:

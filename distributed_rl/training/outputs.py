@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
 from distributed_rl.runs import checkpoint
+from distributed_rl.runs.event_file import write_events
 from distributed_rl.runs.folder import Row
 from distributed_rl.runs.mirror import Mirror
 from distributed_rl.runs.tracking import Tracker
@@ -20,6 +21,7 @@ class Outputs:
         self._folder, self._tracker, self._mirror = start.folder, tracker, mirror
         self._on_row, self._keep = on_row, start.config.checkpoint.keep
         self._evaluation = PeriodicEvaluation(start.config, start.folder, start.counters.steps)
+        self._events = write_events(start.config, start.folder)
 
     def log(self, row: Row) -> None:
         self._write(row, self._evaluation.poll())
@@ -48,6 +50,8 @@ class Outputs:
 
     def close(self) -> None:
         self._evaluation.close()
+        if self._events:
+            self._events.flush()
         self.saved()  # one may have been written as the run failed
 
     def _write(self, row: Row, scores: list[Row]) -> None:
@@ -56,6 +60,8 @@ class Outputs:
         for whole in *(_axes(row) | each for each in earlier), row | last:
             self._folder.append(whole)
             self._tracker.log(whole)
+            if self._events:
+                self._events.log(whole)
             self._on_row(whole)
 
 
