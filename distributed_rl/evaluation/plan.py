@@ -8,6 +8,7 @@ from pathlib import Path
 from distributed_rl.config.evaluation import EvalConfig
 from distributed_rl.errors import InputError
 from distributed_rl.evaluation.episode_tasks import Job
+from distributed_rl.evaluation.fingerprint import fingerprint
 from distributed_rl.evaluation.play import Episode, Outcome, Rules, episode_seeds
 from distributed_rl.evaluation.selection import is_held_out
 from distributed_rl.results.records import EpisodeRecord, Records, Series, freeze
@@ -34,7 +35,8 @@ class Plan:
         protocol = freeze(rules.describe())
         for game in games:
             held_out = is_held_out(game, rules.protocol, saved)
-            series = Series(step, weights, game, held_out, protocol, self._config.seed)
+            code = fingerprint(game, rules.protocol, saved.config.network)
+            series = Series(step, weights, game, held_out, protocol, self._config.seed, code)
             if (run, series) in self.wanted:
                 raise InputError(f"{path} is named twice, and would count as two seeds")
             self.wanted[run, series] = path

@@ -70,7 +70,7 @@ def transfer(
     }
     for number, ((game, kind), seeds) in enumerate(runs.items(), 1):
         logger.info("%d of %d: %s, %s.", number, len(runs), game, kind.replace("_", "-"))
-        trained = [_train(run, progress) for run in seeds]
+        trained = [_train(run, progress, "checkpoint.save_replay" in recipe) for run in seeds]
         by_game[game][kind] = evaluate(trained, games=game, random=False, **scoring)["games"][game]
         del by_game[game][kind]["random"]
 
@@ -101,7 +101,6 @@ def _recipe(saved: Checkpoint, given: dict[str, Any], config: TransferConfig) ->
     schedule = fitting.schedules(steps) | {
         "replay.capacity": min(max(2 * steps, 10_000), Config().replay.capacity),
         "eval.period_steps": None,
-        "checkpoint.save_replay": False,
     }
     flags = loading.flatten(config.model_dump(include={"address", "wandb"}, exclude_none=True))
     # Nothing else may end a run, or the two kinds would not have had the same budget.
@@ -136,11 +135,13 @@ def _runs(
     return runs
 
 
-def _train(run: Config, progress: bool | None) -> Path:
+def _train(run: Config, progress: bool | None, keeps_replay: bool) -> Path:
     result = train(run, progress=progress)
     if result.stopped_by != "total_steps":
         logger.info("Stopped by %s. The same command resumes.", result.stopped_by)
         raise Stopped(result.stopped_by)
     if result.steps != run.total_steps:
         raise InputError(f"{result.run_dir} is past this budget, at step {result.steps:,}")
+    if not keeps_replay:
+        files.remove(result.run_dir / "replay")  # only a resume needed it
     return result.run_dir

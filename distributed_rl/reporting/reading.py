@@ -114,7 +114,7 @@ def read_scores(
 
 
 def _recorded(run: Path) -> list[Score]:
-    """The finished evaluations of each step's newest weights, the smallest first."""
+    """The finished evaluations of each step's newest weights and code, the smallest first."""
     records = Records(run)
     scores = []
     for series in records.episodes:
@@ -124,6 +124,8 @@ def _recorded(run: Path) -> list[Score]:
             scores.append(Score("", run, series, episodes, random))
     newest = {score.series.step: score.series.weights for score in scores}
     scores = [score for score in scores if score.series.weights == newest[score.series.step]]
+    code = {score.series._replace(code="", seed=0): score.series.code for score in scores}
+    scores = [s for s in scores if s.series.code == code[s.series._replace(code="", seed=0)]]
     return sorted(scores, key=lambda score: len(score.episodes))
 
 

@@ -29,6 +29,8 @@ class Series(NamedTuple):
     protocol: str
     """From `freeze`."""
     seed: int
+    code: str = ""
+    """A hash of the user's own code that was played, if any was."""
 
     def at_random(self) -> Self:
         return self._replace(step=0, weights=RANDOM, held_out=False)
@@ -89,6 +91,8 @@ class Records:
             return
         line = series._asdict() | {"protocol": json.loads(series.protocol), "episode": number}
         line |= {key: value for key, value in record._asdict().items() if value is not None}
+        if not series.code:
+            del line["code"]
         try:
             self._append(json.dumps(line).encode())
         except OSError as error:
@@ -109,6 +113,7 @@ class Records:
         yield from files.read_json_lines(self._file)
 
     def _note(self, line: dict[str, Any]) -> None:
+        line.setdefault("code", "")
         series = Series(*(line[name] for name in Series._fields))
         info = {key: float(value) for key, value in dict(line.get("info", {})).items()}
         record = EpisodeRecord(
