@@ -156,7 +156,8 @@ def _draw_panel(axes: Axes, panel: CurvePanel, line_styles: Mapping[str, LineSty
 
 
 def _draw_curve(axes: Axes, curve: Curve, style: LineStyle, marker: str) -> None:
-    x, y = curve.x, curve.y
+    x = curve.x
+    y = curve.y
     complete = len(x) if curve.complete is None else curve.complete
     axes.plot(x[:complete], y[:complete], marker=marker, ms=3, **style)
     if complete < len(x):

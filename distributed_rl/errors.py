@@ -60,7 +60,8 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
 def _nearness(name: str, choice: str) -> tuple[float, float]:
     """That of their last words, since all of a group's settings begin alike; then of the whole."""
     whole = difflib.SequenceMatcher(None, name, choice).ratio()
-    word, other = name.rpartition(".")[2], choice.rpartition(".")[2]
+    word = name.rpartition(".")[2]
+    other = choice.rpartition(".")[2]
     if word == other or re.sub(r"[._-]", "", name) == re.sub(r"[._-]", "", choice):
         return 1, whole
     nearness = difflib.SequenceMatcher(None, word, other).ratio()

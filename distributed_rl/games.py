@@ -100,7 +100,8 @@ def is_same(game: str, other: str) -> bool:
     """`my_envs:Maze-v0` and `Maze-v0` are one game. Two modules' classes of one name are not."""
     if is_atari(game) or is_atari(other):
         return canonical(game) == canonical(other)
-    (module, _, name), (other_module, _, other_name) = game.rpartition(":"), other.rpartition(":")
+    (module, _, name) = game.rpartition(":")
+    (other_module, _, other_name) = other.rpartition(":")
     are_classes = module and other_module and name.isidentifier()
     return name == other_name and (module == other_module or not are_classes)
 
@@ -136,7 +137,8 @@ def _join(rom: str, options: dict[str, int]) -> str:
 
 def _parse(name: str) -> tuple[str, dict[str, list[int]]]:
     rom, *parts = _OPTION.split(name)
-    check(rom := canonical(rom))
+    rom = canonical(rom)
+    check(rom)
     if not is_atari(rom):
         raise InputError(f"{name}: only Atari games have modes and difficulties")
     options = {}

@@ -16,7 +16,8 @@ def student(degrees_of_freedom: float | np.ndarray, confidence: float = CONFIDEN
 
 def interval(samples: np.ndarray) -> np.ndarray:
     """The mean over the first axis, and the ends of Student's interval: NaN for one sample."""
-    count, mean = len(samples), samples.mean(axis=0)
+    count = len(samples)
+    mean = samples.mean(axis=0)
     half = np.nan
     if count > 1:
         half = student(count - 1) * samples.std(axis=0, ddof=1) / np.sqrt(count)

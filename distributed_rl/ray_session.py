@@ -171,6 +171,7 @@ def _join(address: str) -> None:
     except (OSError, ValueError, OverflowError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cannot join a Ray cluster at {address}: {error}") from None
     except RuntimeError as error:
-        if not (mismatch := ray_private.mismatch(error)):
+        mismatch = ray_private.mismatch(error)
+        if not mismatch:
             raise
         raise InputError(f"cannot join the Ray cluster at {address}: {mismatch}") from None

@@ -50,7 +50,9 @@ class Learner:
     def __init__(
         self, config: Config, spec: Spec, device: torch.device, shard: Shard | None = None
     ) -> None:
-        self._config, self._spec, self._device = config, spec, device
+        self._config = config
+        self._spec = spec
+        self._device = device
         self.shard = shard
         self.updates = 0
         self._is_rank = distributed.is_initialized()
@@ -77,7 +79,8 @@ class Learner:
 
     def update(self, batch: Rows) -> Tensor:
         """One gradient step. Returns the TD errors, [batch], without waiting for the device."""
-        if (most := self._config.learner.shift_pixels) and self._spec.pixels:
+        most = self._config.learner.shift_pixels
+        if most and self._spec.pixels:
             batch = batch._replace(observation=shifted_images(batch.observation, self._spec, most))
         terms = loss_of(self.objective, batch, self.online, self.target)
         losses = terms.loss
@@ -215,7 +218,8 @@ class Learner:
         loss, q, grad_norm, *own = (self._sums / updates).tolist()
         self._sums.zero_()
         metrics = dict(zip(self._metric_names, own, strict=True))
-        why_eager, self._why_eager = self._why_eager, None
+        why_eager = self._why_eager
+        self._why_eager = None
         return LearnerReport(loss, q, grad_norm, metrics, why_eager)
 
 

@@ -85,7 +85,8 @@ def quantile_loss(
 ) -> tuple[Tensor, Tensor]:
     """Σ_i mean_j |τ_i − [δ_ij < 0]| · Huber(δ_ij) / κ (Dabney et al. 2018), and the mean |δ_ij|."""
     quantiles, target = torch.broadcast_tensors(quantiles[:, :, None], target[:, None])
-    delta, fractions = target - quantiles.detach(), fractions[:, :, None]
+    delta = target - quantiles.detach()
+    fractions = fractions[:, :, None]
     weight = torch.where(delta < 0, 1 - fractions, fractions)
     penalty = functional.smooth_l1_loss(quantiles, target, reduction="none", beta=kappa)
     return (weight * penalty).mean(2).sum(1), delta.abs().mean((1, 2))

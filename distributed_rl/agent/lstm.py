@@ -46,7 +46,8 @@ class _Unroll(torch.autograd.Function):
         context: Any, gates: Tensor, weight: Tensor, kept: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
         """c = f · c + i · g, and h = o · tanh(c)."""
-        gates, units = gates.clone(), state.shape[-1]
+        gates = gates.clone()
+        units = state.shape[-1]
         weight = weight.detach() if weight.requires_grad else weight  # `linear` packs it once
         # Each step's h and c: as it gets them, and as it leaves them.
         before, after = gates.new_empty(2, len(gates), 2, *gates.shape[1:2], units)
@@ -77,7 +78,9 @@ class _Unroll(torch.autograd.Function):
             i * (1 - g * g),
         ]
         of_gates = torch.cat(slopes, 2)
-        c_to_h, c_to_next, transposed = o * (1 - squashed**2), f * kept, weight.detach().T
+        c_to_h = o * (1 - squashed**2)
+        c_to_next = f * kept
+        transposed = weight.detach().T
         of_h, of_c = torch.zeros_like(before[0])
         for t in reversed(range(len(gates))):
             of_h = of_h + of_outputs[t]

@@ -57,7 +57,8 @@ class Memory(nn.Module):
 
     def __init__(self, features: int, units: int, actions: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.entry, self.norm = Linear(features, units), nn.LayerNorm(units)
+        self.entry = Linear(features, units)
+        self.norm = nn.LayerNorm(units)
         self.lstm = Lstm(units + actions + 1, units, dtype)
         self.register_buffer("actions", torch.arange(actions), persistent=False)
         self.features = 2 * units

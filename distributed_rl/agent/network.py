@@ -61,7 +61,8 @@ class QNetwork(nn.Module):
 
     def __init__(self, config: Config, spec: Spec, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.dtype, self._spec = dtype, spec
+        self.dtype = dtype
+        self._spec = spec
         self.settings = settings = config.network
         width = settings.hidden_units(spec.pixels)
         linear: Callable[[int, int], nn.Linear] = Linear

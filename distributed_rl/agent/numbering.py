@@ -57,7 +57,8 @@ def _number_slices(
 ) -> list[np.ndarray]:
     windows = [np.empty((0, 0, 0), images.dtype)] * (len(edges) - 1)
     for part in numba.prange(len(windows)):
-        start, end = edges[part], edges[part + 1]
+        start = edges[part]
+        end = edges[part + 1]
         windows[part] = _number(images[start:end], corners, offsets, most_each, numbers[start:end])
     return windows
 
@@ -96,7 +97,8 @@ def _number(
                     digest = (digest + uint64(uint32(cell))) * MIXER
             slot = (digest >> uint64(32)) * uint64(len(table)) >> uint64(32)
             while table[slot] != EMPTY:
-                other, difference = uint32(table[slot]), 0
+                other = uint32(table[slot])
+                difference = 0
                 for channel in range(channels):
                     for k in range(len(offsets)):
                         difference |= windows[count, channel, k] ^ windows[other, channel, k]
@@ -125,7 +127,8 @@ def list_terms(windows: np.ndarray, sums: int) -> tuple[np.ndarray, np.ndarray]:
     """For each window, [windows, taps], its rows in a table of [cells × taps], and where each
     window's list starts. Lists past the last window, up to `sums`, are empty."""
     count, taps = windows.shape
-    terms, starts = np.empty(windows.size, np.int32), np.empty(sums + 1, np.int32)
+    terms = np.empty(windows.size, np.int32)
+    starts = np.empty(sums + 1, np.int32)
     end = uint32(0)
     for window in range(count):
         starts[window] = end

@@ -65,7 +65,8 @@ class Objective(nn.Module):
         self, batch: Batch, online: QNetwork, target: QNetwork, outputs: Tensor
     ) -> Tensor:
         """[batch, outputs]: values on the network's scale, or the probability of each atom."""
-        settings, head = self.config.learner, self.config.network.head
+        settings = self.config.learner
+        head = self.config.network.head
         is_categorical = head == "c51"
         next_outputs = target.predict(batch.next_observation, batch.next_legal).outputs
         if settings.double:
@@ -95,7 +96,8 @@ class Objective(nn.Module):
         self, batch: Batch, online: QNetwork, target: QNetwork, outputs: Tensor, next_q: Tensor
     ) -> Tensor:
         """With n-step returns, the first action alone gets the bonus."""
-        settings, tau = self.config.learner, self.config.learner.munchausen_tau
+        settings = self.config.learner
+        tau = self.config.learner.munchausen_tau
         if settings.munchausen_policy == "online":
             q = online.q_values(outputs, batch.legal)
         else:

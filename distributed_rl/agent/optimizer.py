@@ -34,7 +34,8 @@ class Optimizer:
         muon_dtype: torch.dtype = torch.float32,
     ) -> None:
         """Adam has every parameter that is not `for_muon`."""
-        self._settings, self._muon_dtype = settings, muon_dtype
+        self._settings = settings
+        self._muon_dtype = muon_dtype
         self._names: dict[Tensor, str] = {p: name for name, p in network.named_parameters()}
         self._momentum = {parameter: torch.zeros_like(parameter) for parameter in for_muon}
         self._adam = {
@@ -67,7 +68,8 @@ class Optimizer:
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(self.gradients())))
         excess = (norm / settings.max_grad_norm).clamp(min=1) if settings.max_grad_norm else None
         for parameter, momentum in self._momentum.items():
-            if (gradient := parameter.grad) is not None:
+            gradient = parameter.grad
+            if gradient is not None:
                 gradient = gradient if excess is None else gradient.div_(excess)
                 parameter.mul_(1 - self.lr * settings.weight_decay)
                 parameter.addcmul_(muon.direction(gradient, momentum, self._muon_dtype), -self.lr)

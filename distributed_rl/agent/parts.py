@@ -30,13 +30,15 @@ class GridCnn(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], stack: int) -> None:
         super().__init__()
-        channels, sides = stack * shape[0], shape[1:]
+        channels = stack * shape[0]
+        sides = shape[1:]
         convolutions: list[nn.Module] = []
         while len(convolutions) < 2 or max(sides) > MAX_GRID_SIDE:
-            filters = GRID_CHANNELS[bool(convolutions)]
+            filters = GRID_CHANNELS[1] if convolutions else GRID_CHANNELS[0]
             stride = 2 if max(sides) > MAX_GRID_SIDE else 1
             convolutions.append(nn.Conv2d(channels, filters, 3, stride, padding=1))
-            channels, sides = filters, tuple(math.ceil(side / stride) for side in sides)
+            channels = filters
+            sides = tuple(math.ceil(side / stride) for side in sides)
         self.first = nn.Sequential(convolutions[0], nn.GroupNorm(1, GRID_CHANNELS[0]), nn.ReLU())
         self.rest = nn.Sequential(*(nn.Sequential(each, nn.ReLU()) for each in convolutions[1:]))
         self.features = channels * math.prod(sides)
@@ -64,7 +66,8 @@ class Parts(nn.Module):
             for part in spec.parts
             if part.kind != "vector"
         ]
-        if size := sum(math.prod(part.shape) for part in spec.parts if part.kind == "vector"):
+        size = sum(math.prod(part.shape) for part in spec.parts if part.kind == "vector")
+        if size:
             encoders.append(trunk_for(alone((size,))))
         self.encoders = nn.ModuleList(encoders)
         self.features: int = sum(encoder.features for encoder in encoders)  # type: ignore[misc]
@@ -76,7 +79,8 @@ class Parts(nn.Module):
         """The features, from [batch, stack, *shape] for each part."""
         parts = list(zip(self._spec.parts, tensors, strict=True))
         inputs = [values for part, values in parts if part.kind != "vector"]
-        if vectors := [values.flatten(2) for part, values in parts if part.kind == "vector"]:
+        vectors = [values.flatten(2) for part, values in parts if part.kind == "vector"]
+        if vectors:
             inputs.append(torch.cat(vectors, 2))
         features = [encoder(each) for encoder, each in zip(self.encoders, inputs, strict=True)]
         return torch.cat(features, 1)

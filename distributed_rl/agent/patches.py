@@ -164,7 +164,8 @@ def _convolve(
     *_: Any,
 ) -> Maps:
     """For a square kernel that is a whole number of strides wide, with a stride or with padding."""
-    step, taps = stride[0], weight.shape[-1] // stride[0]
+    step = stride[0]
+    taps = weight.shape[-1] // stride[0]
     # With a stride it is a convolution without one, over blocks of step × step cells.
     grid = maps.grid if step == 1 else maps.grid.above(step, step)
     height, width = (side + 2 * padding[0] - taps + 1 for side in grid.numbers.shape[1:])
@@ -231,7 +232,8 @@ class _Sums(NamedTuple):
     def of(self, rows: Tensor) -> Tensor:
         if rows.requires_grad:
             return _SumRows.apply(rows, self)
-        terms, starts = torch.from_numpy(self.terms), torch.from_numpy(self.starts)
+        terms = torch.from_numpy(self.terms)
+        starts = torch.from_numpy(self.starts)
         return torch.embedding_bag(rows, terms, starts, include_last_offset=True)[0]
 
 
@@ -241,7 +243,8 @@ class _SumRows(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, rows: Tensor, sums: _Sums) -> Tensor:
-        context.sums, context.rows = sums, len(rows)
+        context.sums = sums
+        context.rows = len(rows)
         return sums.of(rows.detach())
 
     @staticmethod

@@ -37,7 +37,8 @@ def captured_if_right(
 def _choose(
     function: Function, state: Sequence[Tensor], on_all_ranks: Callable[[bool], bool]
 ) -> tuple[Function, str | None]:
-    captured, problem = function, None
+    captured = function
+    problem = None
     gc.collect()  # an older graph that was freed during the capture would break it
     try:
         captured = Captured(function, state)
@@ -53,7 +54,8 @@ def _choose(
 
 def _agree(eager: Function, captured: Function, state: Sequence[Tensor]) -> bool:
     """Each trial starts both from one state, so that rounding cannot grow."""
-    device, verdicts = state[0].device, []
+    device = state[0].device
+    verdicts = []
 
     def outcome(function: Function, seed: int) -> list[Tensor]:
         torch.manual_seed(seed)
@@ -66,7 +68,8 @@ def _agree(eager: Function, captured: Function, state: Sequence[Tensor]) -> bool
             expected = outcome(eager, seed)
             # What a graph reads of memory that has been freed is now NaN.
             litter = [torch.full((4**n,), torch.nan, device=device) for n in [*range(11)] * 4]
-            actual, again = outcome(captured, seed), outcome(captured, seed)
+            actual = outcome(captured, seed)
+            again = outcome(captured, seed)
             verdicts += [tensor.isnan().all() for tensor in litter]
             before = [torch.zeros_like(expected[0]), *state]
             verdicts += map(_is_close, actual, expected, again, before)

@@ -27,7 +27,8 @@ def shifted(images: Tensor, most: int) -> Tensor:
     height, width = images.shape[-2:]
     down, right = torch.randint(-most, most + 1, (2,), device=images.device)
     is_moved = torch.randint(2, (), device=images.device)
-    offset, pixels = is_moved * (down * width + right), images.flatten(-2)
+    offset = is_moved * (down * width + right)
+    pixels = images.flatten(-2)
     if images.is_cpu:  # ten times as fast as a gather, but a GPU would wait for the number
         return pixels.roll(int(offset), -1).view(images.shape)
     sources = (torch.arange(height * width, device=images.device) - offset) % (height * width)

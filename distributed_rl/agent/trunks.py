@@ -39,8 +39,10 @@ class FoldedConvolution(nn.Conv2d):
     def __init__(self, spec: Spec, filters: int, motion_gain: float = 1) -> None:
         colours, height, width = spec.frame_shape
         super().__init__(spec.stack * colours, filters, kernel_size=8, stride=4)
-        self._stack, self._motion_gain = spec.stack, motion_gain
-        self._rows, self._columns = height // 4, width // 4
+        self._stack = spec.stack
+        self._motion_gain = motion_gain
+        self._rows = height // 4
+        self._columns = width // 4
         shape = (self.in_channels, self._rows, 4, self._columns)
         order = torch.arange(math.prod(shape)).view(shape).permute(1, 3, 0, 2).flatten()
         self.register_buffer("order", order, persistent=False)

@@ -17,7 +17,8 @@ def loss_of(
     if isinstance(batch, Batch):
         return objective(batch, online, target)
     steps = transitions(batch, objective.config.burn_in_steps, online, target)
-    terms, is_step = objective(steps, online, target), batch.is_step
+    terms = objective(steps, online, target)
+    is_step = batch.is_step
 
     def of_steps(values: Tensor) -> Tensor:
         return torch.where(is_step, values.view(is_step.shape), 0)
@@ -38,7 +39,8 @@ def transitions(sequences: Sequences, burn_in: int, online: QNetwork, target: QN
         with torch.no_grad():
             _read(sequences, slice(burn_in), states)
     features = _read(sequences, slice(burn_in, None), states)
-    observation, legal = sequences.observation[:, burn_in:], sequences.legal[:, burn_in:]
+    observation = sequences.observation[:, burn_in:]
+    legal = sequences.legal[:, burn_in:]
     count, steps = sequences.action.shape
     rows = torch.arange(count, device=legal.device)[:, None]
 

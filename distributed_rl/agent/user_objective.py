@@ -69,7 +69,8 @@ def _blank_batch(spec: Spec, *networks: QNetwork) -> Batch:
     shape = (TRIAL_BATCH, spec.stack, *spec.frame_shape)
     blank = torch.zeros(shape, dtype=getattr(torch, spec.dtype.name))
     observation: torch.Tensor | Recalled = blank
-    if memory := networks[0].memory:
+    memory = networks[0].memory
+    if memory:
         features = torch.zeros(TRIAL_BATCH, memory.features)
         observation = Recalled(dict.fromkeys(networks, features), lambda: blank)
     legal = torch.ones(TRIAL_BATCH, spec.actions, dtype=torch.bool)

@@ -63,7 +63,8 @@ class _EnvGroup:
         threads: int,
         overlap: bool,
     ) -> None:
-        self._games, self._protocol = games, config.env
+        self._games = games
+        self._protocol = config.env
         self._clip = config.env.clips(spec.atari)
         self._batches = []
         for game, same in itertools.groupby(range(len(games)), games.__getitem__):
@@ -75,12 +76,11 @@ class _EnvGroup:
         self.past: Past | None = None
         """For a network with memory: what led to the latest observations."""
         if config.network.has_memory:
-            self.writer, self.past = (
-                SequenceWriter(config, spec, self.legal),
-                Past.none(config, spec, len(games)),
-            )
+            self.writer = SequenceWriter(config, spec, self.legal)
+            self.past = Past.none(config, spec, len(games))
         else:
-            n_step, gamma = config.learner.n_step, config.learner.gamma
+            n_step = config.learner.n_step
+            gamma = config.learner.gamma
             self.writer = SegmentWriter(spec, self.legal, config.segment_steps, n_step, gamma)
         self._score = np.zeros(len(games))
         self._action = np.zeros(len(games), np.int32)
@@ -91,21 +91,25 @@ class _EnvGroup:
     ) -> np.ndarray:
         """Waits for the environments and returns their observations. Adds to the two lists."""
         tick = Tick.join([batch.recv() for _, batch in self._batches])
-        if tick.error is not None and len(failed := tick.error.nonzero()[0]):
+        if tick.error is not None and tick.error.astype(bool).any():
+            failed = tick.error.nonzero()[0]
             errors += [f"{self._games[env]} raised {tick.error[env]}" for env in failed.tolist()]
             self.writer.abandon(failed[self._steps[failed] >= 0])
-            self._score[failed], self._steps[failed] = 0, -1
+            self._score[failed] = 0
+            self._steps[failed] = -1
         last = tick.terminated | tick.truncated
         self._score += tick.reward
         self._steps += 1
         first = self._steps == 0
         for env in last.nonzero()[0]:
-            score, steps = float(self._score[env]), int(self._steps[env])
+            score = float(self._score[env])
+            steps = int(self._steps[env])
             info = None if tick.info is None else tick.info[env]
             episodes.append(
                 TrainingEpisode(self._games[env], score, steps, float(epsilon[env]), info)
             )
-            self._score[env], self._steps[env] = 0, -1
+            self._score[env] = 0
+            self._steps[env] = -1
         reward = np.sign(tick.reward) if self._clip else tick.reward
         terminal = tick.terminated | (tick.life_lost & self._protocol.terminal_on_life_loss)
         facts = {
@@ -144,7 +148,8 @@ class Worker:
     ) -> None:
         """One environment for each entry of `games`. With `packed`, images leave compressed.
         With `overlap`, Gymnasium environments step side by side."""
-        self._spec, self._packed = spec, packed
+        self._spec = spec
+        self._packed = packed
         self._first_priority = config.replay.first_priority
         self._rng = np.random.default_rng(seed)
         dtype = compute_dtype(config, spec, device)
@@ -184,7 +189,9 @@ class Worker:
             self._errors,
             self._infer.why_eager,
         )
-        self._episodes, self._errors, self._inference_seconds = [], [], 0.0
+        self._episodes = []
+        self._errors = []
+        self._inference_seconds = 0.0
         return report, segments
 
     def load(self, version: int, weights: Weights | None) -> None:
@@ -194,7 +201,8 @@ class Worker:
 
     def play(self, epsilon: np.ndarray, seconds: float = math.inf) -> Unfinished | None:
         """Until there are segments to collect, or else until a tick ends after `seconds`."""
-        deadline, writer = time.perf_counter() + seconds, self._groups[0][1].writer
+        deadline = time.perf_counter() + seconds
+        writer = self._groups[0][1].writer
         while self._left_over is None and not writer.full:
             for rows, group in self._groups:
                 observation = group.observe(epsilon[rows], self._episodes, self._errors)

@@ -13,7 +13,8 @@ from distributed_rl.baselines.problems import TableEntry, Transitions
 
 OBSERVATIONS = 32 * 11 * 2  # the player's sum, the dealer's card, a usable ace
 CARDS = {card: (4 if card == 10 else 1) / 13 for card in range(1, 11)}
-STICK, HIT = 0, 1
+STICK = 0
+HIT = 1
 Hand = tuple[int, bool]  # its sum, and whether an ace counts as 11 in it
 
 

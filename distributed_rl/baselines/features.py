@@ -80,7 +80,8 @@ class Features:
 def make_features(config: BaselineConfig, env: Any, observations: Observations) -> Features:
     """The kind that `config` asks for, with first weights that give its `initial_value`."""
     kind = _choose_kind(config, env, observations)
-    low, high = observations.low, observations.high
+    low = observations.low
+    high = observations.high
     if kind in KINDS_WITH_RANGE:
         low, high = _range(config, env, observations)
     if kind == "own":

@@ -19,7 +19,9 @@ _OPTIONS: dict[str, Any] = {"_nrt": False, "forceinline": True, "no_cpython_wrap
 inlined = numba.njit(error_model="numpy", **_OPTIONS)
 
 # What `play` asks of its caller, besides an action (0 or more) to take.
-RESET, FIT, PAUSE = -1, -2, -3
+RESET = -1
+FIT = -2
+PAUSE = -3
 PAUSE_PERIOD_STEPS = 1 << 18
 # Slots of the array in which the result of a reset or an action is left.
 ROW, REWARD, TERMINATED, TRUNCATED = range(4)

@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
         result = found[-1] if found else result
 
     sources = [*arguments.sources, given_settings(arguments, Config)]
-    status = submit(sources, address, show, arguments.include, ["--json"] * arguments.json)
+    flags = ["--json"] if arguments.json else []
+    status = submit(sources, address, show, arguments.include, flags)
     if result:
         print(result)
     return status

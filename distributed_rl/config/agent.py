@@ -212,6 +212,7 @@ def _refuse_unused(section: Section, prefix: str, needs: str) -> None:
     """Refuses a changed setting whose dotted key starts with `prefix`: it would have no effect."""
     section_name = prefix.partition(".")[0]
     for name, field in type(section).model_fields.items():
-        key, value = f"{section_name}.{name}", getattr(section, name)
+        key = f"{section_name}.{name}"
+        value = getattr(section, name)
         if key.startswith(prefix) and value != field.default:
             raise ValueError(f"{key}={str(value).lower()} has no effect without {needs}")

@@ -28,7 +28,8 @@ def _whole_sequences(given: Mapping[str, Any]) -> dict[str, Any]:
     if "learner.batch_size" not in given:
         sizes["learner.batch_size"] = sizes["learner.count"]
     plain = loading.build(Config, sizes)
-    steps, count = plain.replay.sequence_steps, plain.learner.count
+    steps = plain.replay.sequence_steps
+    count = plain.learner.count
     if "learner.batch_size" in given:
         return {"replay.sequence_steps": min(steps, plain.learner.batch_size // count)}
     return {"learner.batch_size": math.ceil(BATCH_SEQUENCES / count) * count * steps}
@@ -36,7 +37,8 @@ def _whole_sequences(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def fit(given: Mapping[str, Any], has_images: bool) -> Config:
     """`given` is by dotted key. What it sets is never changed."""
-    asked, values = unfitted(given), _whole_sequences(given)
+    asked = unfitted(given)
+    values = _whole_sequences(given)
     steps = asked.total_steps
     if not has_images and "total_steps" not in given:
         steps = SMALL_TASK_STEPS

@@ -47,7 +47,8 @@ def grid(
     axes = {key: _choices(key, value) for key, value in given.items()}
     axes = dict(sorted(axes.items(), key=lambda axis: (axis[0] != "seed", axis[0])))
     presets = list(map(alternatives, sources))
-    if (count := math.prod(map(len, [*presets, *axes.values()]))) > MAX_TRIALS:
+    count = math.prod(map(len, [*presets, *axes.values()]))
+    if count > MAX_TRIALS:
         raise InputError(f"the grid has {count:,} runs, and the limit is {MAX_TRIALS:,}")
 
     stacks = [

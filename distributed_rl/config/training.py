@@ -164,7 +164,8 @@ class Config(Section):
     @property
     def segment_steps(self) -> int:
         """By default, long enough that the frames repeated at its edges add under 19%."""
-        replay, repeated = self.replay, self.env.image_stack - 1 + self.learner.n_step
+        replay = self.replay
+        repeated = self.env.image_stack - 1 + self.learner.n_step
         steps = replay.segment_steps or max(32, math.ceil((repeated + self.burn_in_steps) / 0.19))
         if not self.network.has_memory:
             return steps
@@ -196,12 +197,15 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        replay, learner, workers = self.replay, self.learner, self.workers
+        replay = self.replay
+        learner = self.learner
+        workers = self.workers
         from_workers = replay.first_priority == "worker" and replay.priority_exponent > 0
         check_agent(self.network, learner, from_workers, self.env.clip_rewards)
         if self.fork and self.init_from:
             raise ValueError("give fork or init_from, not both")
-        if both := [game for game in self.held_out if not is_held_out(game, self.games)]:
+        both = [game for game in self.held_out if not is_held_out(game, self.games)]
+        if both:
             raise ValueError(f"{', '.join(both)} cannot be in both games and held_out")
         for key, limit in ("replay.capacity", replay.capacity), ("total_steps", self.total_steps):
             if replay.min_steps > limit:
@@ -234,8 +238,10 @@ class Config(Section):
         return self
 
     def _check_sequences(self) -> None:
-        replay, learner = self.replay, self.learner
-        if learner.batch_size % (unit := replay.sequence_steps * learner.count):
+        replay = self.replay
+        learner = self.learner
+        unit = replay.sequence_steps * learner.count
+        if learner.batch_size % unit:
             raise ValueError(
                 f"learner.batch_size={learner.batch_size} counts steps, so with memory it must be "
                 f"a multiple of {unit}: replay.sequence_steps × learner.count"

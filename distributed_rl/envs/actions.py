@@ -24,15 +24,18 @@ class Actions:
             self.choices = list(range(int(space.start), int(space.start + space.n)))
             return
         if isinstance(space, spaces.MultiDiscrete):
-            self._sizes, start = space.nvec.ravel().tolist(), space.start
+            self._sizes = space.nvec.ravel().tolist()
+            start = space.start
         elif isinstance(space, spaces.MultiBinary):
-            self._sizes, start = [2] * math.prod(space.shape), np.zeros(space.shape, int)
+            self._sizes = [2] * math.prod(space.shape)
+            start = np.zeros(space.shape, int)
         else:
             kind = "continuous" if isinstance(space, spaces.Box) else "of another kind"
             raise InputError(
                 f"its actions are {kind}, not Discrete, MultiDiscrete or MultiBinary: {space}"
             )
-        if (count := math.prod(self._sizes)) > MAX_COMBINATIONS:
+        count = math.prod(self._sizes)
+        if count > MAX_COMBINATIONS:
             raise InputError(
                 f"its actions have {count:,} combinations, and the limit is {MAX_COMBINATIONS:,}"
             )

@@ -51,10 +51,12 @@ class AtariVector:
 
     def recv(self) -> Tick:
         if self._first is not None:
-            tick, self._first = self._first, None
+            tick = self._first
+            self._first = None
             return tick
         screens, reward, terminated, truncated, info = self._emulators.recv()
-        life_lost, self._lives = info["lives"] < self._lives, info["lives"]
+        life_lost = info["lives"] < self._lives
+        self._lives = info["lives"]
         return Tick(_channels_first(screens), reward, terminated, truncated, life_lost)
 
 

@@ -86,7 +86,9 @@ class GymGame:
         self._steps = 0
 
     def reset(self) -> np.ndarray:
-        seed, self._seed, self._steps = self._seed, None, 0
+        seed = self._seed
+        self._seed = None
+        self._steps = 0
         observation, info = self.env.reset(seed=seed)
         try:
             frame = self.encoder(observation)
@@ -98,9 +100,11 @@ class GymGame:
     def step(self, action: int) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(self.actions[action])
         self._steps += 1
-        terminated, truncated = bool(terminated), bool(truncated)
+        terminated = bool(terminated)
+        truncated = bool(truncated)
         try:
-            frame, reward = self.encoder(observation), _reward(reward)
+            frame = self.encoder(observation)
+            reward = _reward(reward)
             if terminated:  # nothing is played or bootstrapped from here
                 self.legal = self.every_action
             else:
@@ -121,9 +125,11 @@ class GymGame:
         """Sets `legal`. Returns whether there is a legal action, as only an ending may lack."""
         self.legal = self.every_action
         if self.encoder.has_mask:
-            self.mask_source, mask = f'observation["{MASK_KEY}"]', observation[MASK_KEY]
+            self.mask_source = f'observation["{MASK_KEY}"]'
+            mask = observation[MASK_KEY]
         elif info and info.get(MASK_KEY) is not None:
-            self.mask_source, mask = f'info["{MASK_KEY}"]', info[MASK_KEY]
+            self.mask_source = f'info["{MASK_KEY}"]'
+            mask = info[MASK_KEY]
         elif self._action_masks is not None:
             self.mask_source, mask = "action_masks()", self._action_masks()
         else:

@@ -20,9 +20,13 @@ class Restarting:
     """One environment, episode after episode."""
 
     def __init__(self, open_game: Callable[[int], GymGame], seed: int) -> None:
-        self._open, self._seeds = open_game, np.random.default_rng(seed)
-        self._seed, self._is_open = seed, False
-        self._is_over, self._steps, self._failures = True, 0, 0
+        self._open = open_game
+        self._seeds = np.random.default_rng(seed)
+        self._seed = seed
+        self._is_open = False
+        self._is_over = True
+        self._steps = 0
+        self._failures = 0
         self.game: GymGame
         self.error: str | None = None
         """What the last call met with. If anything, that call began a new episode."""
@@ -41,7 +45,8 @@ class Restarting:
                 if self._is_over or self._steps == STEPS_OF_PROGRESS:
                     self._failures = 0
                 return step
-        self._is_over, self._steps = False, 0
+        self._is_over = False
+        self._steps = 0
         return self._reset(), 0.0, False, False
 
     def close(self) -> None:
@@ -55,7 +60,8 @@ class Restarting:
         while True:
             try:
                 if not self._is_open:
-                    self.game, self._is_open = self._open(self._seed), True
+                    self.game = self._open(self._seed)
+                    self._is_open = True
                 return self.game.reset()
             except Exception as error:
                 self._fail(error)

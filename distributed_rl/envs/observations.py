@@ -45,7 +45,8 @@ class Part:
 
 def places(parts: tuple[Part, ...]) -> list[slice]:
     """Where each part's bytes are in a frame."""
-    found, start = [], 0
+    found = []
+    start = 0
     for part in parts:
         found.append(slice(start, start + part.bytes))
         start += _aligned(part.bytes)
@@ -100,7 +101,8 @@ class Encoder:
     def __init__(self, space: Space, in_parts: bool = True) -> None:
         """Without `in_parts`, all but a plain image is flattened into one vector."""
         leaves = dict(_leaves(space, ()))
-        self.space, self.leaves = space, leaves
+        self.space = space
+        self.leaves = leaves
         self.has_mask = (MASK_KEY,) in leaves
         read = _reader if in_parts else _flat_reader
         found = {path: read(path, leaf) for path, leaf in leaves.items()}
@@ -293,7 +295,9 @@ def _map_reader(path: Path, space: spaces.Box) -> Reader | None:
 
     reader = partial(Reader, path, space, channels_last=is_last)
     shape = arranged(space.low, space.dtype).shape
-    side, low, high = min(shape[1:]), float(space.low.min()), float(space.high.max())
+    side = min(shape[1:])
+    low = float(space.low.min())
+    high = float(space.high.max())
     if side >= MIN_IMAGE_SIDE and space.dtype == np.uint8 and high > 1:
         image = Part(_name(path), "image", shape, "uint8")
         return reader(image, lambda value: arranged(value, np.uint8))

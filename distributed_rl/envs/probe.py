@@ -66,9 +66,12 @@ def _play(game: str, protocol: EnvConfig, spec: Spec, seconds: float) -> Probe:
 
 def _timed(env: Restarting, action: int) -> tuple[float, float]:
     """The seconds that a call computes, and those that it waits by choice, not for a core."""
-    began, cpu_began, sleeps = time.perf_counter(), time.thread_time(), _sleeps()
+    began = time.perf_counter()
+    cpu_began = time.thread_time()
+    sleeps = _sleeps()
     env.advance(action)
-    seconds, cpu = time.perf_counter() - began, time.thread_time() - cpu_began
+    seconds = time.perf_counter() - began
+    cpu = time.thread_time() - cpu_began
     return cpu, max(0, seconds - cpu) if _sleeps() > sleeps else 0
 
 

@@ -20,7 +20,8 @@ class AtariGame:
     def __init__(self, game: str, protocol: EnvConfig, seed: int, filming: bool = False) -> None:
         rom, options = games.split(game)
         noop_seed, emulator_seed = np.random.SeedSequence(seed).generate_state(2)
-        self._protocol, self._rng = protocol, np.random.default_rng(int(noop_seed))
+        self._protocol = protocol
+        self._rng = np.random.default_rng(int(noop_seed))
         self._emulator = emulator = ALEInterface()
         emulator.setInt("random_seed", int(emulator_seed.astype(np.int32)))
         emulator.setInt("max_num_frames_per_episode", protocol.max_frames)
@@ -46,7 +47,8 @@ class AtariGame:
         self._images = (emulator.getScreenRGB(), emulator.getScreenRGB()) if filming else None
 
     def reset(self) -> np.ndarray:
-        emulator, most = self._emulator, self._protocol.noop_max
+        emulator = self._emulator
+        most = self._protocol.noop_max
         emulator.reset_game()
         for _ in range(self._rng.integers(1, most + 1) if most else 0):
             emulator.act(self._actions[0])
@@ -57,7 +59,9 @@ class AtariGame:
         return self._frame()
 
     def step(self, action: int) -> Step:
-        emulator, ale_action, reward = self._emulator, self._actions[action], 0
+        emulator = self._emulator
+        ale_action = self._actions[action]
+        reward = 0
         for frames_left in reversed(range(self._protocol.frame_skip)):
             reward += emulator.act(ale_action)
             if frames_left < 2:
@@ -93,7 +97,8 @@ class SerialVectorEnv:
     """A `VectorEnv` that steps its environments one after another."""
 
     def __init__(self, envs: list[AtariGame]) -> None:
-        self._envs, self.legal = envs, envs[0].legal
+        self._envs = envs
+        self.legal = envs[0].legal
         self._tick = first_tick(np.array([env.reset() for env in envs]))
         self._lives = np.array([env.lives() for env in envs])
 

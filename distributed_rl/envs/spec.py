@@ -84,10 +84,12 @@ def describe(names: Sequence[str], protocol: EnvConfig, like: Spec | None = None
 
     A checkpoint's network goes on seeing as it was trained to, stacked and flattened `like` that.
     """
-    known, specs = _remembered.get(), []
+    known = _remembered.get()
+    specs = []
     known = {} if known is None else known
     for game in names:
-        if (key := (game, protocol.model_dump_json(), like)) not in known:
+        key = (game, protocol.model_dump_json(), like)
+        if key not in known:
             known[key] = _describe_one(game, protocol, like)
         specs.append(known[key])
     for game, spec in zip(names, specs, strict=True):

@@ -60,7 +60,8 @@ class Tasks:
         """Takes in what has arrived, waiting that long for the first. Returns how many episodes."""
         count = 0
         while self._running and (ready := ray.wait(list(self._running), timeout=seconds)[0]):
-            stream, seconds = ready[0], 0
+            stream = ready[0]
+            seconds = 0
             try:
                 episode, outcome = ray.get(next(stream))  # type: ignore[arg-type]
             except StopIteration:
@@ -69,7 +70,8 @@ class Tasks:
                 self._submit()
                 continue
             except ray.exceptions.RayError as error:
-                if isinstance(cause := getattr(error, "cause", None), InputError):
+                cause = getattr(error, "cause", None)
+                if isinstance(cause, InputError):
                     raise cause from None
                 raise RunError(f"an evaluation task failed: {error}") from error
             self._running[stream].episodes[episode](outcome)

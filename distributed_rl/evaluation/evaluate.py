@@ -86,7 +86,8 @@ def _play(plan: Plan, config: EvalConfig) -> float:
     """Returns the seconds that it took, without Ray's start."""
     jobs = plan.jobs()
     total = sum(len(job.episodes) for job in jobs)
-    if known := plan.count_known():
+    known = plan.count_known()
+    if known:
         logger.info("%s episodes are on record, and %s to be played.", f"{known:,}", f"{total:,}")
     if not total:
         return 0.0
@@ -96,7 +97,8 @@ def _play(plan: Plan, config: EvalConfig) -> float:
             raise InputError("evaluation tasks need 1 CPU each, and the Ray cluster has none")
         if ray.available_resources().get("CPU", 0) < 1:
             logger.info("All %d CPUs of the Ray cluster are taken: waiting for one.", cores)
-        finished, console = 0, Console(stderr=True)
+        finished = 0
+        console = Console(stderr=True)
         began = logged = time.monotonic()
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)

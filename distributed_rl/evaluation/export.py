@@ -97,7 +97,8 @@ class OnnxExporter:
         self._outputs = {"q_values": np.zeros((1, len(self._view.actions)), np.float32)}
         if trial.action_mask is not None:
             self._inputs[MASK_KEY] = trial.action_mask
-        if state_shape := self._policy.module.state_shape:
+        state_shape = self._policy.module.state_shape
+        if state_shape:
             self._inputs["state"] = np.zeros((CHECKED_STEPS, *state_shape), np.float32)
             self._inputs["previous_action"] = np.zeros(CHECKED_STEPS, np.int64)
             self._inputs["previous_reward"] = np.linspace(-5, 5, CHECKED_STEPS, dtype=np.float32)

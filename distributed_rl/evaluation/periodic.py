@@ -32,7 +32,9 @@ class PeriodicEvaluation:
 
     def __init__(self, config: Config, folder: RunFolder, step: int) -> None:
         """Takes up those before `step` that an earlier invocation left unscored."""
-        self._config, self._run, self._best = config, folder.path, folder.path / checkpoint.BEST
+        self._config = config
+        self._run = folder.path
+        self._best = folder.path / checkpoint.BEST
         self._under_way: tuple[Plan, Tasks] | None = None
         self._known = {row["eval/step"] for row in folder.rows() if "eval/step" in row}
         self.waiting: collections.deque[Path] = collections.deque()
@@ -42,7 +44,8 @@ class PeriodicEvaluation:
 
     def offer(self, path: Path, is_last: bool = False) -> None:
         """Queues a checkpoint if it is at a multiple of the period, or at the end of the run."""
-        period, step = self._config.eval.period_steps, checkpoint.step_of(path)
+        period = self._config.eval.period_steps
+        step = checkpoint.step_of(path)
         if period and (is_last or step % period == 0) and step not in self._known:
             self._known.add(step)
             self.waiting.append(path)
@@ -65,7 +68,8 @@ class PeriodicEvaluation:
 
     def finish(self, interrupted: Callable[[], object]) -> list[Row]:
         """Scores what is left, on all of the run's cores."""
-        seconds, rows = self._config.eval.wait_seconds, []
+        seconds = self._config.eval.wait_seconds
+        rows = []
         deadline = time.monotonic() + (math.inf if seconds is None else seconds)
         cores = self._config.cluster.cpus or int(ray.cluster_resources().get("CPU", 1))
         if self.waiting and not interrupted():
@@ -83,7 +87,8 @@ class PeriodicEvaluation:
             self._under_way = None
 
     def _start(self, cores: int) -> tuple[Plan, Tasks]:
-        config, saved = self._config, checkpoint.read(self.waiting[0])
+        config = self._config
+        saved = checkpoint.read(self.waiting[0])
         games = list(config.games)
         for game in config.held_out if config.eval.held_out else ():
             try:

@@ -20,7 +20,8 @@ from distributed_rl.runs.lookup import run_of
 
 class Plan:
     def __init__(self, config: EvalConfig) -> None:
-        self._config, self._count = config, config.episodes
+        self._config = config
+        self._count = config.episodes
         self._seeds = episode_seeds(config.seed, config.episodes)
         self._records = functools.cache(Records)
         self.checkpoints: dict[Path, Checkpoint] = {}
@@ -30,7 +31,9 @@ class Plan:
 
     def add(self, path: Path, saved: Checkpoint, games: Iterable[str]) -> None:
         self.checkpoints[path] = dataclasses.replace(saved, network={})
-        run, step, weights = run_of(path), saved.counters.steps, checkpoint.weights_hash(path)
+        run = run_of(path)
+        step = saved.counters.steps
+        weights = checkpoint.weights_hash(path)
         rules = self._rules(path)
         protocol = freeze(rules.describe())
         for game in games:

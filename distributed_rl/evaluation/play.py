@@ -69,11 +69,15 @@ class Player:
     """One episode under way."""
 
     def __init__(self, env: Game, seed: int, rules: Rules) -> None:
-        self.env, self._epsilon, self._actions = env, rules.epsilon, np.array(list(env.names))
+        self.env = env
+        self._epsilon = rules.epsilon
+        self._actions = np.array(list(env.names))
         self._rng = np.random.default_rng([seed, 1])
         self.observation = np.zeros((rules.spec.stack, *rules.spec.frame_shape), rules.spec.dtype)
         self.observation[-1] = env.reset()
-        self.score, self.steps, self.action = 0.0, 0, 0
+        self.score = 0.0
+        self.steps = 0
+        self.action = 0
         self.history = History()
         self.outcome: Outcome | None = None
 
@@ -87,7 +91,8 @@ class Player:
         frame, reward, terminated, truncated = self.env.step(self.action)
         self.observation[:-1] = self.observation[1:]
         self.observation[-1] = frame
-        self.history.action, self.history.reward = self.action, reward
+        self.history.action = self.action
+        self.history.reward = reward
         self.score += reward
         self.steps += 1
         if terminated or truncated:
@@ -98,7 +103,9 @@ class _Attempts:
     """An episode that begins again from its seed if its environment raises."""
 
     def __init__(self, episode: Episode, rules: Rules) -> None:
-        self.episode, self._rules, self._failures = episode, rules, 0
+        self.episode = episode
+        self._rules = rules
+        self._failures = 0
         self.player: Player | None = None
 
     def advance(self, q: np.ndarray | None) -> None:

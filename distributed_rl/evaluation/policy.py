@@ -40,7 +40,8 @@ class Greedy:
         self._settle = load(CPU)
         self._no_past = None
         if saved.config.network.has_memory:
-            self._no_past, device = Past.none(saved.config, saved.spec, 1), CPU
+            self._no_past = Past.none(saved.config, saved.spec, 1)
+            device = CPU
         self._infer = self._settle
         with contextlib.suppress(RuntimeError):  # the CPU takes the same actions
             self._infer = self._settle if device == CPU else load(device)
@@ -87,9 +88,11 @@ class Policy:
     """
 
     def __init__(self, saved: Checkpoint, game: str | None = None) -> None:
-        self.config, self.trained_on = saved.config, saved.trained_on
+        self.config = saved.config
+        self.trained_on = saved.trained_on
         self.game = game or (saved.config.games[0] if len(saved.config.games) == 1 else None)
-        self._saved, self._greedy = saved, Greedy(saved)
+        self._saved = saved
+        self._greedy = Greedy(saved)
         self._views: dict[str | None, GameView] = {}
         self._histories: list[History] = []
         self._stack_axis = stack_axis(saved.config.env, saved.spec)
@@ -164,7 +167,8 @@ class Policy:
 
     def _is_one(self, reader: Reader, value: Any) -> bool:
         """Whether it is one observation and not a batch, going by its first part."""
-        space, array = reader.space, np.asarray(value)
+        space = reader.space
+        array = np.asarray(value)
         shape = (*self._stack_axis, *(space.shape or ()))
         fits = array.shape == shape or (array.ndim > 0 and array.shape[1:] == shape)
         if not fits or (reader.part.kind == "image" and space.dtype == np.uint8 != array.dtype):

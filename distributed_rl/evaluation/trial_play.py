@@ -51,7 +51,8 @@ def play_trial(
         is_over = True
         while len(masks) < steps:
             if is_over:
-                frame, is_over = env.reset(), False
+                frame = env.reset()
+                is_over = False
                 stacks = {
                     path: np.zeros((spec.stack, *(space.shape or ())), space.dtype)
                     for path, space in spaces.items()

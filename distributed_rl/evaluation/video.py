@@ -10,7 +10,10 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-HEIGHT, PANEL_WIDTH, MARGIN, HEADER = 420, 280, 14, 66
+HEIGHT = 420
+PANEL_WIDTH = 280
+MARGIN = 14
+HEADER = 66
 MAX_BARS = 18
 BACKGROUND, TEXT, FAINT, BAR, CHOSEN = "#14161c", "#e8eaf0", "#9096a6", "#4a6fa5", "#f2b134"
 
@@ -24,16 +27,20 @@ def draw(
     width = 2 * round(screen.shape[1] * HEIGHT / screen.shape[0] / 2)  # H.264 needs even sides
     image = Image.new("RGB", (width + PANEL_WIDTH, HEIGHT), BACKGROUND)
     image.paste(Image.fromarray(screen).resize((width, HEIGHT), Image.Resampling.NEAREST))
-    pen, left, right = ImageDraw.Draw(image), width + MARGIN, width + PANEL_WIDTH - MARGIN
+    pen = ImageDraw.Draw(image)
+    left = width + MARGIN
+    right = width + PANEL_WIDTH - MARGIN
     pen.text((left, MARGIN), heading, TEXT, _font(16))
     pen.text((left, MARGIN + 24), status, FAINT, _font(13))
 
     best = sorted(q_values, key=lambda name: (name != chosen, -q_values[name]))[:MAX_BARS]
-    low, high = min(q_values.values()), max(q_values.values())
+    low = min(q_values.values())
+    high = max(q_values.values())
     span = max(high - low, 0.05 * abs(high), 1e-9)  # keeps a near tie from looking decisive
     spacing = min(30, (HEIGHT - HEADER - MARGIN) // len(best))
     for row, name in enumerate(name for name in q_values if name in best):
-        middle, start = HEADER + row * spacing + spacing // 2, left + 112
+        middle = HEADER + row * spacing + spacing // 2
+        start = left + 112
         ink, paint = (CHOSEN, CHOSEN) if name == chosen else (TEXT, BAR)
         length = 2 + 88 * max(0, 1 - (high - q_values[name]) / span)
         pen.text((left, middle), name, ink, _font(12), anchor="lm")

@@ -32,7 +32,8 @@ def watch(checkpoint: str | Path, **settings: Any) -> dict[str, Any]:
     """Does what `drl watch` does. Returns the video's path, and the score where it ends."""
     config = load(WatchConfig, [settings])
     source = find_checkpoint(checkpoint)
-    saved, run = checkpoints.read(source), run_of(source)
+    saved = checkpoints.read(source)
+    run = run_of(source)
     protocol = config.env.applied_to(saved.config.env)
     game = select_game(config.game or saved.config.games[0], saved, protocol)
     name = re.sub(r"[^\w-]+", "_", f"{game}-step-{saved.counters.steps}-seed-{config.seed}")
@@ -43,7 +44,8 @@ def watch(checkpoint: str | Path, **settings: Any) -> dict[str, Any]:
         raise InputError(f"a GIF is built in memory, so its limit is {MAX_GIF_SECONDS} seconds")
 
     rules = Rules(protocol, saved.spec, config.epsilon)
-    seed, held_out = episode_seeds(config.seed, 1)[0], is_held_out(game, protocol, saved)
+    seed = episode_seeds(config.seed, 1)[0]
+    held_out = is_held_out(game, protocol, saved)
     greedy = Greedy(saved)
     try:
         with (
@@ -51,7 +53,8 @@ def watch(checkpoint: str | Path, **settings: Any) -> dict[str, Any]:
             files.atomic(path) as scratch,
         ):
             scratch.touch()  # fails now, not after the episode
-            player, rate = Player(env, seed, rules), _rate(env, rules)
+            player = Player(env, seed, rules)
+            rate = _rate(env, rules)
             heading = f"{game} (held out)" if held_out else game
             images = _film(player, greedy, heading, round(config.max_seconds * rate))
             WRITERS[path.suffix.lower()](scratch, images, rate)
@@ -85,7 +88,8 @@ def _film(player: Player, greedy: Greedy, heading: str, max_steps: int) -> Itera
     """Each image shows a state, its Q-values, and the action that was then made."""
     env = player.env
     while not player.outcome and player.steps < max(max_steps, 1):
-        screen, status = env.image(), f"score {player.score:g}    step {player.steps:,}"
+        screen = env.image()
+        status = f"score {player.score:g}    step {player.steps:,}"
         legal = env.legal
         q = greedy(player.observation[None], legal[None], [player.history])[0]
         player.step(q)

@@ -87,7 +87,8 @@ def _check(given: Mapping[str, Any]) -> dict[str, str]:
             "learner.objective",
         }
         needed |= set(filter(loading.is_untyped, given))
-        config, is_whole = loading.build(Config, {key: given[key] for key in needed}), False
+        config = loading.build(Config, {key: given[key] for key in needed})
+        is_whole = False
     if config.mirror:
         mirror.check_url(config.mirror)
     spec = describe(config.games, config.env)
@@ -170,7 +171,8 @@ async def _follow(
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in done:
         task.result()
-    if not (details := client.get_job_info(job)).status.is_terminal():
+    details = client.get_job_info(job)
+    if not details.status.is_terminal():
         raise ConnectionError("the job server closed its log")
     return details
 

@@ -137,7 +137,8 @@ def share_out(
     configs: Sequence[Config], live: list[nodes.Node], parallel: int | None
 ) -> tuple[int, dict[str, float]]:
     """The most runs that fit side by side, and the `cluster` settings that each then gets."""
-    first, spec_of = configs[0], _Specs()
+    first = configs[0]
+    spec_of = _Specs()
     cpus = int(sum(node.cpus for node in live))
     gpus = sum(node.gpus for node in live) if first.learner.device != "cpu" else 0
     gpus_each = first.learner.count if first.cluster.gpus is None else first.cluster.gpus
@@ -198,13 +199,17 @@ def deal_nodes(
 def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list[SweepRun]:
     points = grid(sources, settings, _planned)
     given = points[0].values.get("run_dir") or _default_folder(sources, settings)
-    if (folder := RunFolder(given)).holds_run():
+    folder = RunFolder(given)
+    if folder.holds_run():
         raise InputError(f"{folder.path} holds a run; a sweep needs a folder of its own")
-    trials, idle, spec_of = [], [], _Specs()
+    trials = []
+    idle = []
+    spec_of = _Specs()
     for name, values in points:
         values = {"wandb.group": folder.path.name[:128], **values, "run_dir": folder.path / name}
         values = dict.fromkeys(DECIDED_AFRESH) | values
-        if mirror := values.get("mirror"):
+        mirror = values.get("mirror")
+        if mirror:
             values["mirror"] = f"{mirror.rstrip('/')}/{name}"
         planned = _planned(values)
         for game in planned.games + planned.held_out:
@@ -272,7 +277,8 @@ def _run_all(
     interrupted: Callable[[], str | None],
     on_tick: Callable[[list[SweepRun]], None],
 ) -> None:
-    queue, free = collections.deque(trials), collections.deque(slots)
+    queue = collections.deque(trials)
+    free = collections.deque(slots)
     running: dict[subprocess.Popen[bytes], tuple[SweepRun, list[nodes.Node]]] = {}
     is_stopping = False
     try:
@@ -344,6 +350,5 @@ def _conclude(trial: SweepRun, exit_status: int, is_stopping: bool) -> None:
         causes = [line.removeprefix("drl: ") for line in lines if line.startswith("drl: ")]
         cause = causes[-1] if causes and exit_status in (1, 2) else f"exit status {exit_status}"
         trial.error = f"{cause}; see {trial.log_file}"
-    logger.info(
-        "%s %s%s.", trial.run_dir.name, trial.status, f": {trial.error}" * bool(trial.error)
-    )
+    why = f": {trial.error}" if trial.error else ""
+    logger.info("%s %s%s.", trial.run_dir.name, trial.status, why)

@@ -43,11 +43,13 @@ def transfer(
 
     `sources` are presets, files or dictionaries of training settings, for both kinds of run.
     """
-    config, source = loading.load(TransferConfig, [settings]), find_checkpoint(checkpoint)
+    config = loading.load(TransferConfig, [settings])
+    source = find_checkpoint(checkpoint)
     saved = checkpoints.read(source)
     protocol = config.env.applied_to(saved.config.env)
     games = select_games(config.games, saved, protocol)
-    if seen := [game for game in games if not is_held_out(game, protocol, saved)]:
+    seen = [game for game in games if not is_held_out(game, protocol, saved)]
+    if seen:
         raise InputError(f"{', '.join(seen)} is not held out: the checkpoint trained on it")
     # Other arguments are the task to learn, and not just a way of scoring.
     task = saved.config.env.model_copy(update=protocol.arguments)
@@ -130,7 +132,8 @@ def _runs(
     ]
     if (runs[0].env, runs[0].network) != (saved.config.env, saved.config.network):
         raise InputError("transfer keeps the checkpoint's env.* and network.* settings")
-    if (spec := describe([game], runs[0].env, saved.spec)) != saved.spec:
+    spec = describe([game], runs[0].env, saved.spec)
+    if spec != saved.spec:
         raise InputError(f"cannot fine-tune on {game}: it has {spec}, not {saved.spec}")
     return runs
 

@@ -55,9 +55,11 @@ class Feeder:
     def _start(self, pieces: list[Rows]) -> Callable[[], Rows]:
         """Returns what waits for the batch."""
         assert self._pool is not None
-        fields, unpacking = [], []
+        fields = []
+        unpacking = []
         for arrays in zip(*pieces, strict=True):
-            shape, dtype = (self._batch_size, *arrays[0].shape[1:]), _torch_dtype(arrays[0].dtype)
+            shape = (self._batch_size, *arrays[0].shape[1:])
+            dtype = _torch_dtype(arrays[0].dtype)
             fields.append(torch.empty(shape, dtype=dtype, pin_memory=self._stream is not None))
             if isinstance(arrays[0], PackedRows):
                 unpacking.append(self._pool.submit(_unpack, arrays, fields[-1]))

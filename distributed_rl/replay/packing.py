@@ -100,7 +100,8 @@ def to_arrays(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def from_arrays(data: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The inverse of `to_arrays`."""
-    joined, ends = data.tobytes(), np.cumsum(sizes).tolist()
+    joined = data.tobytes()
+    ends = np.cumsum(sizes).tolist()
     blocks = [joined[start:end] for start, end in zip([0, *ends], ends, strict=False)]
     return np.array(blocks, object).reshape(sizes.shape)
 

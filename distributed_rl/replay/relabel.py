@@ -21,7 +21,8 @@ def relabelled(segments: Segments, config: Config, spec: Spec) -> Segments:
     With a larger n, a segment's last steps lack the frames for it, and keep shorter returns.
     """
     segments = _resized(segments, frames_per_segment(config, spec))
-    facts, learner = segments.facts, config.learner
+    facts = segments.facts
+    learner = config.learner
     reward = np.sign(facts["raw_reward"]) if config.env.clips(spec.atari) else facts["raw_reward"]
     terminal = facts["terminated"] | (facts["life_lost"] & config.env.terminal_on_life_loss)
     last = facts["terminated"] | facts["truncated"]

@@ -78,8 +78,12 @@ class SegmentWriter:
     def __init__(
         self, spec: Spec, legal: np.ndarray, slots: int, n_step: int, gamma: float, burn_in: int = 0
     ) -> None:
-        self._legal, self._slots, self._n_step, self._gamma = legal, slots, n_step, gamma
-        self._stacked, self._before = spec.stack - 1, spec.stack - 1 + burn_in
+        self._legal = legal
+        self._slots = slots
+        self._n_step = n_step
+        self._gamma = gamma
+        self._stacked = spec.stack - 1
+        self._before = spec.stack - 1 + burn_in
         shape = (len(legal), self._before + slots + n_step)
         self._frames = np.zeros((*shape, *spec.frame_shape), spec.dtype)
         self._ticks = np.zeros(
@@ -130,7 +134,10 @@ class SegmentWriter:
         age = self._next_age
         self._next_age = np.where(last, 0, age + 1)
         tick = self._ticks[:, self._now]
-        tick["age"], tick["reward"], tick["terminal"], tick["last"] = age, reward, terminal, last
+        tick["age"] = age
+        tick["reward"] = reward
+        tick["terminal"] = terminal
+        tick["last"] = last
         self._frames[:, self._now] = frame
         for name, value in facts.items():
             if name not in self._facts:
@@ -143,13 +150,15 @@ class SegmentWriter:
     def act(self, action: np.ndarray, q: np.ndarray) -> None:
         """Records the actions, [envs], and the Q-values that led to them, [envs, actions]."""
         tick = self._ticks[:, self._now]
-        tick["action"], tick["q_best"] = action, q.max(1)
+        tick["action"] = action
+        tick["q_best"] = q.max(1)
         tick["q_taken"] = q[np.arange(len(q)), action]
         self._now += 1
 
     def cut(self) -> Segments:
         """Once `full`: one segment for each environment, with TD errors as priorities."""
-        ticks, frames = self._ticks, self._frames
+        ticks = self._ticks
+        frames = self._frames
         start = self._before + np.arange(self._slots)
         first = ticks[:, start]
         reward, discount, end = n_step_returns(

@@ -64,14 +64,17 @@ class SequenceWriter(SegmentWriter):
     """Give `observe` the fact `state`: the LSTM's, before it reads the frame."""
 
     def __init__(self, config: Config, spec: Spec, legal: np.ndarray) -> None:
-        learner, burn_in = config.learner, config.replay.burn_in_steps
+        learner = config.learner
+        burn_in = config.replay.burn_in_steps
         super().__init__(spec, legal, config.segment_steps, learner.n_step, learner.gamma, burn_in)
-        self._config, self._stack = config, spec.stack
+        self._config = config
+        self._stack = spec.stack
 
     def cut(self) -> Segments:
         ages = self._ticks["age"]
         stack = self._stacks_ending_at(np.broadcast_to(np.arange(ages.shape[1]), ages.shape))
-        segments, starts = super().cut(), _starts(self._config)
+        segments = super().cut()
+        starts = _starts(self._config)
         state = segments.facts[STATE][:, self._stack - 1 + starts]
         steps = np.arange(self._config.replay.sequence_steps)
         errors = torch.from_numpy(segments.priority[:, starts[:, None] + steps])
@@ -107,9 +110,12 @@ class SequenceShard(Shard):
     def sample(self, count: int, share: float = 1.0, shuffled: bool = False) -> Sequences:
         """Draws `count` sequences."""
         drawn, slot, probability = self.priorities.draw(count, shuffled)
-        columns, segment, sequence = self._columns, drawn[:, None], self._owners[slot]
+        columns = self._columns
+        segment = drawn[:, None]
+        sequence = self._owners[slot]
         start = self._starts[sequence][:, None]
-        slots, frames = start + self._offsets, start + self._frame_offsets
+        slots = start + self._offsets
+        frames = start + self._frame_offsets
         if self._spec.atari:
             legal = columns["legal"][segment.expand_as(frames)]
         else:

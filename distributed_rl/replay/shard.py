@@ -57,8 +57,11 @@ class Shard:
     def __init__(
         self, config: Config, spec: Spec, capacity: int, device: torch.device, packed: bool = False
     ) -> None:
-        self._config, self._spec, self._device = config, spec, device
-        self._slots, self._width = config.segment_steps, frames_per_segment(config, spec)
+        self._config = config
+        self._spec = spec
+        self._device = device
+        self._slots = config.segment_steps
+        self._width = frames_per_segment(config, spec)
         self._length = math.ceil(capacity / self._slots)
         shape = (self._length, self._slots)
 

@@ -46,7 +46,9 @@ def binned(
 ) -> Curve:
     """Weighted means in `count` equal stretches of x. The last mean is held until `end`."""
     finite = np.isfinite(y)
-    x, y, weights = x[finite], y[finite], weights[finite]
+    x = x[finite]
+    y = y[finite]
+    weights = weights[finite]
     bins = np.minimum(x / x.max(initial=1e-9) * count, count - 1).astype(int)
     totals = np.bincount(bins, weights)
     is_filled = totals > 0

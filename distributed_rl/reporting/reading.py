@@ -141,7 +141,7 @@ def _read_run(folder: RunFolder, name: str, config: Config) -> TrainingRun:
     logged = []
     counted = 0  # episodes, up to the last row with a return
     latest: Row = {}
-    for row in folder.stream_rows(required=set(AXES) - {"updates", "eval/step"}):
+    for row in folder.stream_rows(required=set(AXES) - {"updates"}):
         latest |= row
         ended = max(1, row["episodes"] - counted)
         speeds.append((row["wall_time"], row["global_step"]))

@@ -144,7 +144,8 @@ def _standard_errors(strata: _Strata, measures: Callable[..., np.ndarray]) -> np
 
 def improvement(ours: Iterable[RunScores], theirs: Iterable[RunScores]) -> dict[str, Any]:
     """The probability that one of our runs beats one of theirs, on one of the games of both."""
-    first, second = _Strata(ours), _Strata(theirs)
+    first = _Strata(ours)
+    second = _Strata(theirs)
 
     def probability(rows: Sequence[np.ndarray]) -> np.ndarray:
         x = first.draw(rows[: len(first.rows)])

@@ -63,7 +63,8 @@ def group(configs: Mapping[Path, Config]) -> list[Experiment]:
         if not any(each.takes_in(new) for each in groups):
             groups.append(new)
     every = [each.settings for each in groups]
-    names, found = short_names(configs), []
+    names = short_names(configs)
+    found = []
     for settings, _, runs in groups:
         own = {k: v for k, v in settings.items() if any(other[k] != v for other in every)}
         found.append(Experiment(_label(own, runs, names), own, runs))

@@ -23,7 +23,7 @@ from distributed_rl.errors import NO_ROOM, InputError
 from distributed_rl.runs import files
 
 Row = dict[str, Any]
-AXES = ("global_step", "frames", "updates", "episodes", "wall_time", "eval/step")
+AXES = ("global_step", "frames", "updates", "episodes", "wall_time")
 LOCK_WAIT_SECONDS = 0.5  # `drl status` holds the lock for an instant, to see whether it is free
 RECENT_ROWS = 8
 RECENT_BYTES = 2**16
@@ -169,7 +169,8 @@ class RunFolder:
 
     def _write_last(self) -> None:
         self._catch_up()
-        if count := len(self._unwritten_rows):
+        count = len(self._unwritten_rows)
+        if count:
             logger.warning("%d row(s) never reached %s.", count, self.metrics_file)
 
     def _write_unwritten(self) -> None:
@@ -240,7 +241,7 @@ def _as_row(line: bytes, required: Collection[str]) -> Row:
         row = None
     if not isinstance(row, dict):
         raise ValueError("it is not a JSON object")
-    for axis in AXES:
+    for axis in *AXES, "eval/step":
         if axis in row or axis in required:
             value = row.get(axis, math.nan)
             if type(value) not in (int, float) or not 0 <= value < math.inf:

@@ -75,7 +75,8 @@ def take_over(folder: RunFolder, fork: Checkpoint) -> None:
     """
     assert fork.config.fork
     path = find_checkpoint(fork.config.fork)
-    parent, steps = RunFolder(run_of(path)), fork.counters.steps
+    parent = RunFolder(run_of(path))
+    steps = fork.counters.steps
     copied_before_a_kill = len(folder.rows())
     for row in itertools.islice(parent.stream_rows(), copied_before_a_kill, None):
         if row["global_step"] <= steps:
@@ -90,7 +91,8 @@ def take_over(folder: RunFolder, fork: Checkpoint) -> None:
 
 
 def _changed(before: Config, after: Config, keys: Sequence[str]) -> list[str]:
-    old, new = loading.flatten(before.model_dump()), loading.flatten(after.model_dump())
+    old = loading.flatten(before.model_dump())
+    new = loading.flatten(after.model_dump())
     return [key for key in keys if old[key] != new[key]]
 
 
@@ -118,7 +120,8 @@ def _link(source: Path, copy: Path) -> None:
 
 
 def _copy_replay(source_run: Path, trained: Config, run: Path, fork: Checkpoint) -> None:
-    config, steps = fork.config, fork.counters.steps
+    config = fork.config
+    steps = fork.counters.steps
     capacity = math.ceil(config.replay.capacity / config.segment_steps)
     source = SavedReplay(source_run, fork.spec, capacity)
     copy = SavedReplay(run, fork.spec, capacity)
@@ -129,7 +132,8 @@ def _copy_replay(source_run: Path, trained: Config, run: Path, fork: Checkpoint)
     changed = _changed(trained, config, RETURN_SETTINGS)
     copied: list[int] = []
     for first in range(0, len(numbers), SEGMENTS_AT_ONCE):
-        if (read := source.read(numbers[first : first + SEGMENTS_AT_ONCE])) is None:
+        read = source.read(numbers[first : first + SEGMENTS_AT_ONCE])
+        if read is None:
             continue
         segments = read.segments
         if changed and not segments.facts:

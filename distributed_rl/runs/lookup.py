@@ -19,7 +19,8 @@ def find_checkpoint(reference: str | Path) -> Path:
     files.recover(path.parent)
     if (path / checkpoint.RECORD_FILE).is_file():
         return path.resolve()
-    if found := checkpoint.all_in(path):
+    found = checkpoint.all_in(path)
+    if found:
         return found[-1].resolve()
     if any(path.glob("*/config.yaml")):
         raise InputError(f"{path} is a folder of runs; name one of them")

@@ -41,7 +41,8 @@ class Mirror:
     """Uploads on a thread. Whoever makes one holds the folder's lock, and has called `restore`."""
 
     def __init__(self, folder: RunFolder, url: str) -> None:
-        self._folder, self._store = folder, _Store(url)
+        self._folder = folder
+        self._store = _Store(url)
         self._thread = ThreadPoolExecutor(1, "mirror")
         self._writer: str | None = None
         self._next: Future[None] | None = None
@@ -65,7 +66,8 @@ class Mirror:
             logger.warning("The mirror %s is behind: %s", self._store.url, error)
 
     def _upload(self) -> None:
-        store, index = self._store, self._claim()
+        store = self._store
+        index = self._claim()
         theirs = index["folders"]
         ours, held = _list_and_hold_newest(self._folder.path, theirs)
         for name in sorted(ours, key=_upload_order):
@@ -143,7 +145,8 @@ def restore(folder: RunFolder, url: str) -> None:
         if store.is_inside(folder.path):
             raise InputError("it is inside the run folder")
         index = store.index_for(folder)
-        if not (theirs := index["folders"]):
+        theirs = index["folders"]
+        if not theirs:
             return store.write_index(index)
         local = [_step(f"checkpoints/{path.name}") for path in checkpoint.all_in(folder.path)]
         if folder.holds_run() and max(map(_step, theirs)) <= max(local, default=0):
@@ -174,7 +177,8 @@ def _list(run: Path) -> Listing:
     listing: Listing = {}
     for parent, folders, names in os.walk(run):
         folders[:] = [folder for folder in folders if not _LOCAL_ONLY.fullmatch(folder)]
-        folder, stamps = Path(parent).relative_to(run).as_posix(), {}
+        folder = Path(parent).relative_to(run).as_posix()
+        stamps = {}
         for name in (name for name in names if not name.startswith(".")):
             with contextlib.suppress(FileNotFoundError):  # deleted meanwhile
                 stat = Path(parent, name).stat()
@@ -248,7 +252,8 @@ class _Store:
 
     def index_for(self, folder: RunFolder) -> dict[str, Any]:
         """The index, unless it is another run's. A folder with no run takes the mirror's id."""
-        index, id_file = self.index(), folder.path / ID_FILE
+        index = self.index()
+        id_file = folder.path / ID_FILE
         if index["folders"] and not folder.holds_run():
             files.write_text(id_file, index["run"])
         elif not id_file.exists():

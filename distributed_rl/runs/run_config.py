@@ -22,7 +22,8 @@ MAY_CHANGE = loading.tagged(Config, Role.INCIDENTAL)
 def config_of_run(sources: Sequence[loading.Source]) -> Config:
     """The run's settings. Those saved in its folder or mirror replace the defaults."""
     given = loading.stack(Config, sources)
-    if parent := loading.build(Config, {"fork": given.get("fork")}).fork:
+    parent = loading.build(Config, {"fork": given.get("fork")}).fork
+    if parent:
         given["fork"] = str(Path(parent).expanduser().resolve())
     elif "fork" in given:
         given["fork"] = None
@@ -36,7 +37,8 @@ def config_of_run(sources: Sequence[loading.Source]) -> Config:
 
 
 def check_resumable(place: str | Path, trained: Config, wanted: Config) -> None:
-    before, after = loading.flatten(trained.model_dump()), loading.flatten(wanted.model_dump())
+    before = loading.flatten(trained.model_dump())
+    after = loading.flatten(wanted.model_dump())
     if trained.env.image_stack == wanted.env.image_stack:  # version 1 always stored a number
         after["env.frame_stack"] = before["env.frame_stack"]
     pairs = itertools.zip_longest(trained.games, wanted.games, fillvalue="")

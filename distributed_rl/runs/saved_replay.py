@@ -71,11 +71,13 @@ class SavedReplay:
     """Whoever calls a method that writes holds the run folder's lock."""
 
     def __init__(self, run: Path, spec: Spec, capacity_segments: int) -> None:
-        self._folder, self._spec = run / "replay", spec
+        self._folder = run / "replay"
+        self._spec = spec
         self._piece_segments = max(1, capacity_segments // PIECES_IN_REPLAY)
         self._pieces: list[Piece] = []
         self._unwritten: list[Numbered] = []
-        self._unwritten_bytes, self._write_at_bytes = 0, PIECE_BYTES
+        self._unwritten_bytes = 0
+        self._write_at_bytes = PIECE_BYTES
         self._recorded: set[Piece] = set()
         self._priorities: dict[int, np.ndarray] = {}
         self._held: list[int] = []
@@ -96,7 +98,8 @@ class SavedReplay:
             except (DamagedError, KeyError, TypeError) as error:
                 logger.warning("Cannot use the replay in %s: %s", path, error)
                 continue
-            self._pieces, self._recorded = pieces, set(pieces)
+            self._pieces = pieces
+            self._recorded = set(pieces)
             self._priorities = dict(zip(arrays["known"].tolist(), arrays["priority"], strict=True))
             numbers = arrays["numbers"].tolist()
             return Contents(numbers, max([-1, *numbers, *(piece.last for piece in pieces)]) + 1)
@@ -144,7 +147,8 @@ class SavedReplay:
 
     def tidy(self, step: int) -> None:
         """Once the checkpoint of `step` is safe, deletes all that its replay does not need."""
-        self._recorded, self._held = set(self._pieces), []
+        self._recorded = set(self._pieces)
+        self._held = []
         needed = {f"step-{step}", "pieces", *(piece.file for piece in self._pieces)}
         for path in [*self._folder.iterdir(), *self._folder.glob("pieces/*")]:
             if path.name not in needed:
@@ -159,7 +163,8 @@ class SavedReplay:
 
     def read(self, numbers: Sequence[int]) -> Numbered | None:
         """Those of the segments that are whole, oldest first, with the priorities last recorded."""
-        low, high = min(numbers), max(numbers)
+        low = min(numbers)
+        high = max(numbers)
         pieces = (self._read_piece(p) for p in self._pieces if p.first <= high and p.last >= low)
         sources = [*filter(None, pieces), *self._unwritten]
         parts = [each.take(np.isin(each.numbers, numbers)) for each in sources]

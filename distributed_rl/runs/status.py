@@ -105,13 +105,15 @@ def status_of(run: Path) -> RunStatus:
     found.recent_return = returns[-1] if returns else None
     found.steps_per_second = recent_speed(rows)
     if was_alive and (not told or found.state == "running"):
-        found.state, found.reason = "running", None
+        found.state = "running"
+        found.reason = None
         until_deadline = known["deadline"] - time.time() if known.get("deadline") else None
         if found.total_steps:
             steps_left = found.total_steps - found.steps
             found.seconds_left = seconds_left(steps_left, found.steps_per_second, until_deadline)
     elif found.state == "running":
-        found.state, found.reason = "failed", KILLED
+        found.state = "failed"
+        found.reason = KILLED
     return found
 
 
@@ -169,7 +171,8 @@ def _from_stored(run: Path) -> dict[str, Any]:
     with contextlib.suppress(ValueError, KeyError, TypeError):
         latest = max(saved, key=lambda file: int(file.parent.name.removeprefix("step-")))
         record = activity.read_json(latest)
-        steps, total = record["counters"]["steps"], record["config"]["total_steps"]
+        steps = record["counters"]["steps"]
+        total = record["config"]["total_steps"]
         state = "finished" if steps >= total else "stopped"
         return {"state": state, "steps": steps, "total_steps": total}
     return {}

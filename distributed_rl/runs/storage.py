@@ -33,7 +33,10 @@ class Storage:
         earlier_arguments: Sequence[dict] = (),
     ) -> None:
         self._earlier_arguments = earlier_arguments
-        self._run, self._config, self._spec, self._trained_on = run, config, spec, trained_on
+        self._run = run
+        self._config = config
+        self._spec = spec
+        self._trained_on = trained_on
         self.replay = SavedReplay(
             run, spec, math.ceil(config.replay.capacity / config.segment_steps)
         )
@@ -75,7 +78,8 @@ class Storage:
 
     def _write(self, saved: Checkpoint, priorities: Sequence[Priorities]) -> None:
         """Replay goes first, so that a checkpoint has its own as soon as it exists."""
-        step, with_replay = saved.counters.steps, self._config.checkpoint.save_replay
+        step = saved.counters.steps
+        with_replay = self._config.checkpoint.save_replay
         try:
             if with_replay:
                 self.replay.record(step, priorities)

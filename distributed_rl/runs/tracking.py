@@ -56,7 +56,9 @@ class Tracker:
         name: str | None = None,
     ) -> None:
         self._name = name
-        self._folder, self._config, self._job = folder, config, job
+        self._folder = folder
+        self._config = config
+        self._job = job
         self._history = None if history is None else list(history)
         self._mode: str = config.wandb.mode
         if self._mode == "auto":
@@ -166,8 +168,10 @@ class Tracker:
 
     def _identity(self) -> dict[str, Any]:
         """What names the run in W&B. The folder keeps it, for resumes and later evaluations."""
-        settings, file = self._config.wandb, self._folder.path / IDENTITY_FILE
-        name, new_id = self._folder.path.name, secrets.token_hex(4)
+        settings = self._config.wandb
+        file = self._folder.path / IDENTITY_FILE
+        name = self._folder.path.name
+        new_id = secrets.token_hex(4)
         identity = {
             "id": new_id,
             "name": name,

@@ -100,12 +100,14 @@ def _batches(
         masks = segments.action_mask
         places = np.argwhere(segments.priority)
         while len(places):
-            taken, places = places[:missing], places[missing:]
+            taken = places[:missing]
+            places = places[missing:]
             gathered.append(_gather(segments, masks, taken, record))
             missing -= len(taken)
             if not missing:
                 yield _joined(gathered)
-                gathered, missing = [], size
+                gathered = []
+                missing = size
     if gathered:
         yield _joined(gathered)
 
@@ -148,7 +150,8 @@ class StepDecoder:
     """From frames and the network's outputs back to observations and actions."""
 
     def __init__(self, record: checkpoint.CheckpointRecord, with_masks: bool) -> None:
-        config, spec = record.config, record.spec
+        config = record.config
+        spec = record.spec
         games = config.games[:1] if spec.atari else config.games  # all Atari screens are alike
         views = [view_of(game, config.env, spec) for game in games]
         self._view = max(views, key=lambda view: len(view.actions))

@@ -21,7 +21,7 @@ from distributed_rl.runs.folder import Row
 from distributed_rl.runs.tracking import CONNECT_SECONDS
 
 PACKAGES = ("distributed-rl", "torch", "ray", "ale-py", "gymnasium", "numpy", "wandb")
-AXES = ("global_step", "eval/step", "episode")
+STEP_METRICS = ("global_step", "eval/step", "episode")
 # The return again, so that W&B draws it against these axes without any set-up.
 COPIES = {"by_frames/episodic_return": "frames", "by_time/episodic_return": "wall_time"}
 FLUSHED_SECONDS = 30  # the client flushes its run file every 15 s
@@ -41,9 +41,10 @@ class Writer:
         command: list[str],
     ) -> None:
         sys.argv = command  # W&B records it
-        self._folder, self._is_training = Path(folder), history is not None
+        self._folder = Path(folder)
+        self._is_training = history is not None
         self._mark = self._folder / "wandb" / "logged_step"
-        self._defined = set(AXES)
+        self._defined = set(STEP_METRICS)
         if self._is_training:
             wandb_parts.mend(self._folder / "wandb", identity["id"])
         self._run = _connect(self._folder, identity, job, mode, config)
@@ -94,7 +95,8 @@ class Writer:
         self._run.log_artifact(artifact, aliases=[alias])
 
     def finish(self, exit_code: int) -> None:
-        offline, sync = self._run.offline, _sync_command(self._folder)
+        offline = self._run.offline
+        sync = _sync_command(self._folder)
         try:
             self._run.finish(exit_code)
         except Exception:  # a timeout, as a rule
@@ -173,7 +175,8 @@ def _say(message: str) -> None:
 
 
 def main() -> None:
-    writer, failed = Writer(), set()
+    writer = Writer()
+    failed = set()
     writer.open(**json.loads(sys.stdin.readline()))
     for line in sys.stdin:
         if not line.endswith("\n"):

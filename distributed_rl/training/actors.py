@@ -72,7 +72,8 @@ class WorkerActor(Host):
         self, epsilon: np.ndarray, max_steps: int, version: int, weights: Weights | None
     ) -> tuple[WorkerReport, Segments] | tuple[Unfinished, None]:
         self._worker.load(version, weights)
-        if unfinished := self._worker.play(epsilon, ANSWER_SECONDS):
+        unfinished = self._worker.play(epsilon, ANSWER_SECONDS)
+        if unfinished:
             return unfinished, None
         return self._worker.collect(epsilon, max_steps, version, None)
 

@@ -35,7 +35,8 @@ class Checkpointer:
     def __init__(
         self, config: Config, supervisor: Supervisor, start: Counters, snapshot: Snapshot
     ) -> None:
-        self._period, self._supervisor = 60 * config.checkpoint.period_minutes, supervisor
+        self._period = 60 * config.checkpoint.period_minutes
+        self._supervisor = supervisor
         self._with_replay = config.checkpoint.save_replay
         self.snapshot = snapshot
         """What a new learner starts from."""
@@ -67,7 +68,8 @@ class Checkpointer:
         self._begin(_Save(learner, counters), hosts if self._with_replay else [])
 
     def handle(self, reply: Reply) -> list[Event]:
-        save, method = reply.call.note, reply.call.method
+        save = reply.call.note
+        method = reply.call.method
         if method == "hold_replay":
             return []
         if method == "keep":

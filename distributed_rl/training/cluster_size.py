@@ -21,7 +21,9 @@ class ClusterSize:
         self, config: Config, layout: Layout, fleet: Fleet, supervisor: Supervisor
     ) -> None:
         """Refuses a run that the cluster can never grow to fit."""
-        self._config, self._fleet, self._supervisor = config, fleet, supervisor
+        self._config = config
+        self._fleet = fleet
+        self._supervisor = supervisor
         self._need = {
             "CPU": round(sum(worker.cpus for worker in layout.workers), 2),
             "GPU": config.learner.count * layout.cuda,
@@ -44,7 +46,8 @@ class ClusterSize:
         self._supervisor.survey()
         has_changed = self._supervisor.nodes != self._nodes
         if has_changed:
-            self._nodes, self._last_hope = self._supervisor.nodes, self._supervisor.now
+            self._nodes = self._supervisor.nodes
+            self._last_hope = self._supervisor.now
         self._check_room()
         return has_changed
 
@@ -54,7 +57,8 @@ class ClusterSize:
         `is_starved`: from now to the next call the learner waits, and all workers play. None while
         that shows nothing, as in the warm-up or while any worker has yet to start.
         """
-        seconds, self._measured_at = self._supervisor.now - self._measured_at, self._supervisor.now
+        seconds = self._supervisor.now - self._measured_at
+        self._measured_at = self._supervisor.now
         self._window_seconds += seconds
         self._starved_seconds += seconds * self._was_starved
         self._was_starved = bool(is_starved)
@@ -66,7 +70,8 @@ class ClusterSize:
             return None
         have = len(self._supervisor.of_kind("worker"))
         enough = math.ceil(have / max(0.5, 1 - starved))  # at most twice as many in one go
-        if (wanted := min(enough, self._config.cluster.autoscale_workers or 0)) <= have:
+        wanted = min(enough, self._config.cluster.autoscale_workers or 0)
+        if wanted <= have:
             return None
         logger.info(
             "The learner waits %.0f%% of its time: asking for %d workers.", 100 * starved, wanted
@@ -74,7 +79,9 @@ class ClusterSize:
         return wanted
 
     def _check_room(self) -> None:
-        config, actors, now = self._config, self._supervisor.pools, self._supervisor.now
+        config = self._config
+        actors = self._supervisor.pools
+        now = self._supervisor.now
         placed = [actor.kind for actor in actors if actor.state != "waiting"]
         is_complete = len(placed) == len(actors)
         self._ever_complete |= is_complete
@@ -87,9 +94,11 @@ class ClusterSize:
             only_workers_wait and "worker" in placed and flexible and not config.deterministic
         )
         if is_complete or can_train or len(placed) > self._most_placed:
-            self._last_hope, self._most_placed = now, len(placed)
+            self._last_hope = now
+            self._most_placed = len(placed)
             return
-        waited, timeout = now - self._last_hope, config.cluster.start_timeout_seconds
+        waited = now - self._last_hope
+        timeout = config.cluster.start_timeout_seconds
         if waited <= timeout or (waited < BUILD_SECONDS and self._fleet.is_starting_actors()):
             return  # a slow disk is no lack of room
         have = {"CPU": sum(n.cpus for n in self._nodes), "GPU": sum(n.gpus for n in self._nodes)}

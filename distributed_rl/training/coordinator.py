@@ -40,9 +40,14 @@ class Coordinator:
         began: float,
     ) -> None:
         """`began` is when this invocation started, on the fleet's clock."""
-        config, counters = start.config, start.counters
-        self._config, self._start = config, counters
-        self._spec, self._layout, self._fleet, self._outputs = spec, layout, fleet, outputs
+        config = start.config
+        counters = start.counters
+        self._config = config
+        self._start = counters
+        self._spec = spec
+        self._layout = layout
+        self._fleet = fleet
+        self._outputs = outputs
         self._began = self._last_word = began
         self._supervisor = supervisor = Supervisor(config, fleet, counters, layout.worker_seconds)
         self._cluster = ClusterSize(config, layout, fleet, supervisor)
@@ -105,16 +110,19 @@ class Coordinator:
                 self._route(event)
 
     def _ask_for_workers(self) -> None:
-        limiter, workers = self._limiter, self._workers
+        limiter = self._limiter
+        workers = self._workers
         is_steady = len(workers.versions) == len(workers.plans) and not limiter.warm_up_steps
         is_starved = not (limiter.updates_due or workers.idle)
-        if count := self._cluster.more_workers(is_starved if is_steady else None):
+        count = self._cluster.more_workers(is_starved if is_steady else None)
+        if count:
             self._grow(count)
 
     def _grow(self, count: int | None) -> None:
         """To `count` workers, or to as many as the nodes have room for."""
         workers = self._config.workers.model_copy(update={"count": count})
-        config, layout = self._config.model_copy(update={"workers": workers}), self._layout
+        config = self._config.model_copy(update={"workers": workers})
+        layout = self._layout
         nodes = allowance(config, self._supervisor.nodes)
         sizes = (layout.cuda, layout.shard_capacity, False, layout.cost)
         self._workers.grow(plan_workers(config, self._spec, nodes, *sizes))
@@ -128,7 +136,8 @@ class Coordinator:
                 self._route(event)
 
     def _route(self, event: events.Event) -> None:
-        limiter, shards = self._limiter, self._shards
+        limiter = self._limiter
+        shards = self._shards
         match event:
             case events.Played(rollout):
                 shards.offer(rollout)
@@ -189,7 +198,8 @@ class Coordinator:
 
     def _save(self) -> bool:
         """Starts any save that is due. Returns whether one is waiting for calls to end."""
-        checkpointer, limiter = self._checkpointer, self._limiter
+        checkpointer = self._checkpointer
+        limiter = self._limiter
         is_at_milestone = self._dispatcher.is_at_milestone()
         if self._has_unsaved_work() and checkpointer.wants_checkpoint(at_once=is_at_milestone):
             if self._learners.training or self._shards.calls["add"]:
@@ -236,13 +246,15 @@ class Coordinator:
     def _row(self) -> Row | None:
         if not self._metrics.has_news:
             return None
-        shards, workers = self._shards.status.values(), len(self._workers.versions)
+        shards = self._shards.status.values()
+        workers = len(self._workers.versions)
         return self._metrics.row(self.counters(), shards, workers, self._fleet.now())
 
     # Ending.
 
     def _reason_to_stop(self) -> str | None:
-        config, limiter = self._config, self._limiter
+        config = self._config
+        limiter = self._limiter
         if limiter.steps >= config.total_steps and self._dispatcher.is_at_milestone():
             # Until its last updates are saved, a learner that is lost must be replaced.
             is_safe = not self._has_unsaved_work() or self._checkpointer.error
@@ -255,7 +267,8 @@ class Coordinator:
 
     def _why_it_is_no_success(self, reason: str) -> str | None:
         """Exit status 0 must mean that the run learned."""
-        limiter, failure = self._limiter, self._supervisor.standing_failure()
+        limiter = self._limiter
+        failure = self._supervisor.standing_failure()
         if reason == "total_steps" and limiter.updates_due:
             problem = f"{limiter.updates_due:,} updates are still due"
         elif not limiter.updates or (failure and limiter.updates <= self._start.updates):
@@ -267,7 +280,8 @@ class Coordinator:
 
     def _stop(self) -> None:
         """Lets what is under way land, and saves it. No actor is replaced any more."""
-        shards, checkpointer = self._shards, self._checkpointer
+        shards = self._shards
+        checkpointer = self._checkpointer
         self._supervisor.stop()
         deadline = self._supervisor.now + self._config.cluster.call_timeout_seconds
         while True:

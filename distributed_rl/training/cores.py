@@ -21,11 +21,13 @@ class FreeCores:
 
     def count(self) -> int:
         """Going by the last second or so; at least 1."""
-        if (elapsed := time.monotonic() - self._since) >= WINDOW_SECONDS:
+        elapsed = time.monotonic() - self._since
+        if elapsed >= WINDOW_SECONDS:
             others = self._seconds_of_others()
             taken = int((others - self._others) / elapsed + 1 - BUSY_SHARE)
             self._count = max(1, len(self._cores) - taken)
-            self._since, self._others = time.monotonic(), others
+            self._since = time.monotonic()
+            self._others = others
         return self._count
 
     def _seconds_of_others(self) -> float:

@@ -19,13 +19,15 @@ def of_input(config: Config, spec: Spec, game: GymGame) -> str:
         encoders = dict.fromkeys(encoders, trunk)
     parts = []
     for reader in game.encoder.readers:
-        part, note = reader.part, reader.note
+        part = reader.part
+        note = reader.note
         if part.kind == "vector" and len(part.shape) > 1 and not config.network.own_trunk:
             note = f"{note}, flattened".removeprefix(", ")
         parts.append(f"{part}{f' ({note})' if note else ''} → {encoders[part.kind]}")
     stack = f"The last {spec.stack} are stacked" if spec.stack > 1 else "Nothing is stacked"
     sentences = [f"The network sees {'; '.join(parts)}", stack]
-    if left_out := game.encoder.left_out:
+    left_out = game.encoder.left_out
+    if left_out:
         sentences.append(f"Left out: {', '.join(f'{k} ({v})' for k, v in left_out.items())}")
     mask = f"masked by {game.mask_source}" if game.mask_source else "with no mask so far"
     return ". ".join([*sentences, f"It has {game.actions}, {mask}."])

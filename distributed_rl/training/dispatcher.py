@@ -26,8 +26,12 @@ class Dispatcher:
         shards: ShardPool,
         learners: LearnerPool,
     ) -> None:
-        self._config, self._layout, self._limiter = config, layout, limiter
-        self._workers, self._shards, self._learners = workers, shards, learners
+        self._config = config
+        self._layout = layout
+        self._limiter = limiter
+        self._workers = workers
+        self._shards = shards
+        self._learners = learners
         self._milestone = self._milestone_after(max(0, limiter.steps - 1))
 
     def dispatch(self) -> None:
@@ -46,7 +50,9 @@ class Dispatcher:
         self._milestone = self._milestone_after(self._limiter.steps)
 
     def _dispatch_freely(self) -> None:
-        workers, shards, learners = self._workers, self._shards, self._learners
+        workers = self._workers
+        shards = self._shards
+        learners = self._learners
         if shards.ready:
             shards.store()
         while workers.idle and self._can_play():
@@ -63,7 +69,9 @@ class Dispatcher:
         Nothing starts until all that it depends on has arrived, so the order of replies, and how
         long they take, decide nothing.
         """
-        workers, shards, learners = self._workers, self._shards, self._learners
+        workers = self._workers
+        shards = self._shards
+        learners = self._learners
         is_whole = shards.ready and learners.ready and len(workers.versions) == len(workers.plans)
         if not is_whole or shards.is_changing or learners.is_publishing:
             return
@@ -83,7 +91,9 @@ class Dispatcher:
 
     def _expected_busy_threads(self) -> BusyThreads:
         """In lockstep: the workers have their cores for the updates that a round should take."""
-        limiter, workers, node = self._limiter, self._workers, self._learners.ranks[0].node
+        limiter = self._limiter
+        workers = self._workers
+        node = self._learners.ranks[0].node
         busy: collections.Counter[str | None] = collections.Counter()
         for worker in workers.versions:
             busy[worker.node] += workers.plans[worker.index].threads
@@ -113,7 +123,8 @@ class Dispatcher:
 
     def _learn(self, busy: Callable[[], BusyThreads]) -> None:
         """Starts the learners' next call, and has any shard actors draw for the one after it."""
-        shards, learners = self._shards, self._learners
+        shards = self._shards
+        learners = self._learners
         if not (learners.ready and self._can_learn()):
             return
         if learners.waiting and learners.has_room:
@@ -121,9 +132,8 @@ class Dispatcher:
         while not (learners.waiting or shards.drawing):
             if not (self._layout.shard_actors or learners.has_room):
                 break
-            if not (
-                reservation := self._limiter.reserve_updates(learners.updates_per_call(busy()))
-            ):
+            reservation = self._limiter.reserve_updates(learners.updates_per_call(busy()))
+            if not (reservation):
                 break
             if self._layout.shard_actors:
                 shards.draw(reservation)

@@ -52,7 +52,8 @@ def _check_gpus(nodes: list[Node], timeout: float) -> dict[str, GpuCheck]:
 
 def take_own_gpu() -> torch.device:
     """In an actor. It sees all of its node's GPUs, since NCCL's ranks must see each other's."""
-    own, visible = str(ray.get_gpu_ids()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")
+    own = str(ray.get_gpu_ids()[0])
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     device = torch.device("cuda", visible.split(",").index(own) if visible else int(own))
     torch.cuda.set_device(device)
     return device

@@ -85,7 +85,8 @@ def plan(
 ) -> Layout:
     """`local` says that `nodes` is all that there will ever be."""
     nodes = allowance(config, nodes)
-    learners, gpus = config.learner.count, sum(math.ceil(node.gpus) for node in nodes)
+    learners = config.learner.count
+    gpus = sum(math.ceil(node.gpus) for node in nodes)
     cuda = config.learner.device == "cuda" or (config.learner.device == "auto" and gpus > 0)
     cuda |= config.workers.device == "cuda"
     if local and cuda and gpus < learners:
@@ -128,11 +129,13 @@ def allowance(config: Config, nodes: list[Node]) -> list[Node]:
     for node in nodes:
         if cpus <= 0:
             break
-        cores, gpu_count = min(node.cpus, cpus), min(node.gpus, gpus)
+        cores = min(node.cpus, cpus)
+        gpu_count = min(node.gpus, gpus)
         memory = node.memory * (cores / node.cpus if node.cpus else 1)
         gpu_memory = min(node.gpu_memory * min(gpu_count, 1), node.free_gpu_memory)
         allowed.append(Node(node.id, cores, gpu_count, memory, gpu_memory))
-        cpus, gpus = cpus - cores, gpus - gpu_count
+        cpus = cpus - cores
+        gpus = gpus - gpu_count
     return allowed
 
 
@@ -145,7 +148,8 @@ def plan_workers(
     local: bool,
     cost: StepCost = QUICK,
 ) -> list[WorkerPlan]:
-    settings, cpus = config.workers, sum(node.cpus for node in nodes)
+    settings = config.workers
+    cpus = sum(node.cpus for node in nodes)
     overlap = cost.waits if settings.overlap is None else settings.overlap and not spec.atari
     # The layout of a deterministic run may not depend on a clock.
     cost = QUICK if config.deterministic else cost._replace(waits=overlap)
@@ -217,7 +221,8 @@ def _slots(
     config: Config, spec: Spec, node: Node, cuda: bool, cost: StepCost, has_learner: bool
 ) -> list[tuple[int, bool]]:
     """The workers that a node has room for: each one's threads, and whether it uses the GPU."""
-    cores, threads = node.cpus, config.workers.threads
+    cores = node.cpus
+    threads = config.workers.threads
     slots = []
     device = config.workers.device
     if cuda and node.gpus and (device == "cuda" or (device == "auto" and spec.pixels)):
@@ -249,7 +254,8 @@ def _place_replay(
     config: Config, spec: Spec, nodes: list[Node], cuda: bool, cost: StepCost
 ) -> tuple[int, float]:
     """The number of shard actors, and the bytes that replay will take."""
-    replay, learners = config.replay, config.learner.count
+    replay = config.replay
+    learners = config.learner.count
     if spec.frame_bytes > MAX_FRAME_BYTES:
         raise InputError(
             f"an observation takes {spec.frame_bytes:,} bytes, over {MAX_FRAME_BYTES:,}"

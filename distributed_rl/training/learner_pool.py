@@ -36,7 +36,9 @@ BusyThreads = Mapping[str | None, int]
 
 class LearnerPool:
     def __init__(self, config: Config, spec: Spec, layout: Layout, supervisor: Supervisor) -> None:
-        self._config, self._spec, self._layout = config, spec, layout
+        self._config = config
+        self._spec = spec
+        self._layout = layout
         self._supervisor = supervisor
         self._most_threads = 1 if layout.cuda else useful_threads(config, spec)
         # A second call waits in line, unless it must first be told which cores are free.
@@ -59,7 +61,8 @@ class LearnerPool:
         return self.ready and len(self.training) < self._most_calls
 
     def start(self, snapshot: Snapshot) -> None:
-        self._snapshot, nodes = snapshot, self._supervisor.nodes
+        self._snapshot = snapshot
+        nodes = self._supervisor.nodes
         gpus = self._layout.learner_gpus
         # A learner asks Ray for no CPU, so waiting workers can never keep a new one out.
         self.ranks = []
@@ -102,7 +105,8 @@ class LearnerPool:
         self.waiting = draw
 
     def train(self, draw: Draw, busy: BusyThreads) -> None:
-        self.waiting, self.training[draw] = None, {}
+        self.waiting = None
+        self.training[draw] = {}
         for learner in self.ranks:
             parts = draw.of_rank(learner.index, len(self.ranks)).values()
             work = ("train_on", *parts) if parts else ("train", draw.reservation.updates)
@@ -110,7 +114,8 @@ class LearnerPool:
             self._supervisor.call(self, learner, work[0], threads, *work[1:], note=draw)
 
     def handle(self, reply: Reply) -> list[Event]:
-        learner, method = reply.call.actor, reply.call.method
+        learner = reply.call.actor
+        method = reply.call.method
         if learner not in self.ranks:
             return []  # of an earlier life
         if method == LOST:
@@ -136,7 +141,8 @@ class LearnerPool:
         return []
 
     def _trained(self, reply: Reply) -> list[Event]:
-        learner, draw = reply.call.actor, reply.call.note
+        learner = reply.call.actor
+        draw = reply.call.note
         if reply.fault and learner.state == "ready":  # a batch went down with its shard's node
             if len(self.ranks) == 1:
                 del self.training[draw]
@@ -144,7 +150,8 @@ class LearnerPool:
             self._supervisor.lose(learner, Fault("died", "lost a batch that the others wait for"))
         if reply.fault:
             return []
-        if why := reply.result.why_eager:
+        why = reply.result.why_eager
+        if why:
             logger.warning("The update of %s runs eagerly, several times slower: %s.", learner, why)
         self.training[draw][learner.index] = reply
         if len(self.training[draw]) < len(self.ranks):
@@ -161,7 +168,8 @@ class LearnerPool:
             self._supervisor.kill(learner)
         draws = [*self.training, *([self.waiting] if self.waiting else [])]
         events: list[Event] = [*(Cancelled(d.reservation) for d in draws), LearnersLost(self.ranks)]
-        self.ranks, self.training = [], {}
+        self.ranks = []
+        self.training = {}
         self.waiting = self.weights = None
         self.ready = self.is_publishing = False
         return events

@@ -38,7 +38,8 @@ class Metrics:
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._info_keys: set[str] = set()
         self._steps = self._updates = 0
-        self.episodes, self.recent_returns = start.episodes, list(start.recent_returns)
+        self.episodes = start.episodes
+        self.recent_returns = list(start.recent_returns)
         self.since = now
 
     @property
@@ -86,7 +87,8 @@ class Metrics:
     ) -> Row:
         """Takes and clears what has been reported."""
         seconds = max(now - self.since, 1e-9)
-        steps, updates = self._steps, self._updates
+        steps = self._steps
+        updates = self._updates
         row: Row = {
             "global_step": counters.steps,
             "frames": counters.steps * self._frames_per_step,
@@ -133,7 +135,8 @@ class Metrics:
 
 
 def _replay_metrics(shards: Collection[ShardStatus]) -> Row:
-    steps, mass = sum(s.steps for s in shards), sum(s.mass for s in shards)
+    steps = sum(s.steps for s in shards)
+    mass = sum(s.mass for s in shards)
     return {
         "replay/size": steps,
         "replay/bytes": sum(s.bytes for s in shards),

@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterator
 from distributed_rl.evaluation.periodic import PeriodicEvaluation
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.event_file import write_events
-from distributed_rl.runs.folder import Row
+from distributed_rl.runs.folder import AXES, Row
 from distributed_rl.runs.mirror import Mirror
 from distributed_rl.runs.tracking import Tracker
 from distributed_rl.training.resume import Start
-
-AXES = ("global_step", "frames", "updates", "episodes", "wall_time")
 
 
 class Outputs:
     def __init__(
         self, start: Start, tracker: Tracker, mirror: Mirror | None, on_row: Callable[[Row], None]
     ) -> None:
-        self._folder, self._tracker, self._mirror = start.folder, tracker, mirror
-        self._on_row, self._keep = on_row, start.config.checkpoint.keep
+        self._folder = start.folder
+        self._tracker = tracker
+        self._mirror = mirror
+        self._on_row = on_row
+        self._keep = start.config.checkpoint.keep
         self._evaluation = PeriodicEvaluation(start.config, start.folder, start.counters.steps)
         self._events = write_events(start.config, start.folder)
 
@@ -71,7 +72,8 @@ def _axes(row: Row) -> Row:
 
 @contextlib.contextmanager
 def open_outputs(start: Start, on_row: Callable[[Row], None]) -> Iterator[Outputs]:
-    config, folder = start.config, start.folder
+    config = start.config
+    folder = start.folder
     with contextlib.ExitStack() as stack:
         mirror = Mirror(folder, config.mirror) if config.mirror else None
         if mirror:

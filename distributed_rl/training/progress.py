@@ -36,7 +36,8 @@ class _Summary:
         self.latest |= row
 
     def cells(self) -> dict[str, str]:
-        config, latest = self._config, self.latest
+        config = self._config
+        latest = self.latest
         steps_left = config.total_steps - latest["global_step"]
         until_deadline = None
         if config.max_minutes:

@@ -32,7 +32,8 @@ class RateLimiter:
         self._steps_in, self._updates_out = per_update.as_integer_ratio()
         self._steps_after_warm_up = round(start.pending_steps + start.updates * per_update)
         self._reservations: set[Reservation] = set()
-        self.steps, self.updates = start.steps, start.updates
+        self.steps = start.steps
+        self.updates = start.updates
         self.reserved_steps = self.reserved_updates = 0
         self.warm_up_steps = self._min_steps
         """That replay still lacks."""

@@ -41,7 +41,8 @@ class RayFleet:
     def __init__(self, storage: Storage, without_gpus: Collection[str] = ()) -> None:
         """`without_gpus` are nodes that have none that torch can use, whatever Ray counts."""
         self._without_gpus = without_gpus
-        self._storage, self._thread = storage, ThreadPoolExecutor(1, "storage")
+        self._storage = storage
+        self._thread = ThreadPoolExecutor(1, "storage")
         self._handles: dict[Actor, Any] = {}
         self._done: queue.SimpleQueue[tuple[Call, Future, Any]] = queue.SimpleQueue()
 
@@ -82,7 +83,8 @@ class RayFleet:
             call, done, payload = self._done.get(timeout=timeout)
         except queue.Empty:
             return None
-        if error := done.exception():
+        error = done.exception()
+        if error:
             return Reply(call, fault=_fault(error))
         seconds, result = done.result()
         return Reply(call, result, payload, seconds)

@@ -33,7 +33,8 @@ class Start:
 
 def start(config: Config, folder: RunFolder) -> tuple[Start, Spec]:
     """The caller holds the folder's lock."""
-    if saved := latest_whole_checkpoint(folder):
+    saved = latest_whole_checkpoint(folder)
+    if saved:
         check_resumable(folder.path, saved.config, config)
         spec = _spec_that_fits(saved, config, "the run's checkpoint")
         snapshot = Snapshot(saved.counters.updates, saved.network, saved.training_state)
@@ -60,7 +61,8 @@ def start(config: Config, folder: RunFolder) -> tuple[Start, Spec]:
     spec = _spec_that_fits(parent, config, name)
     if config.env.frame_stack not in (None, spec.stack):
         raise InputError(f"{name} needs --env.frame_stack={spec.stack}")
-    if seen := [game for game in config.held_out if not is_held_out(game, parent.trained_on)]:
+    seen = [game for game in config.held_out if not is_held_out(game, parent.trained_on)]
+    if seen:
         raise InputError(f"{', '.join(seen)} cannot be held out: {name} trained on it")
     trained_on = list(dict.fromkeys(parent.trained_on + config.games))
     earlier = [*parent.earlier_arguments, parent.config.env.arguments]
@@ -69,7 +71,9 @@ def start(config: Config, folder: RunFolder) -> tuple[Start, Spec]:
 
 def fill_folder(start: Start, spec: Spec) -> None:
     """Once nothing can refuse the run any more, makes its folder ready."""
-    config, folder, counters = start.config, start.folder, start.counters
+    config = start.config
+    folder = start.folder
+    counters = start.counters
     folder.write_config(config)
     folder.rewind(counters.steps)
     if config.fork and start.is_new:
@@ -99,7 +103,8 @@ def latest_whole_checkpoint(folder: RunFolder) -> Checkpoint | None:
             continue
         for other, reason in damaged.items():
             logger.warning("%s; using %s", reason, path.name)
-            files.remove(aside := other.with_name(f"damaged-{other.name}"))
+            aside = other.with_name(f"damaged-{other.name}")
+            files.remove(aside)
             other.rename(aside)
         return saved
     if damaged:
@@ -111,10 +116,10 @@ def _spec_that_fits(saved: Checkpoint, config: Config, name: str) -> Spec:
     spec = describe(config.games, config.env, like=saved.spec)
     if saved.spec != spec:
         raise InputError(f"{name} cannot play {config.games[0]}: it has {saved.spec}, not {spec}")
-    theirs, ours = saved.config.network.model_dump(), config.network.model_dump()
-    if differences := [
-        f"--network.{key}={theirs[key]}" for key in ours if theirs[key] != ours[key]
-    ]:
+    theirs = saved.config.network.model_dump()
+    ours = config.network.model_dump()
+    differences = [f"--network.{key}={theirs[key]}" for key in ours if theirs[key] != ours[key]]
+    if differences:
         raise InputError(f"{name} has another network; it needs {' '.join(differences)}")
     check_network(config, spec, saved.network)
     return spec

@@ -45,7 +45,9 @@ class ShardPool:
     def __init__(
         self, config: Config, spec: Spec, layout: Layout, supervisor: Supervisor, saved: Contents
     ) -> None:
-        self._config, self._spec, self._layout = config, spec, layout
+        self._config = config
+        self._spec = spec
+        self._layout = layout
         self._supervisor = supervisor
         count = layout.shard_actors or config.learner.count
         length = math.ceil(layout.shard_capacity / config.segment_steps)
@@ -89,7 +91,8 @@ class ShardPool:
 
     def join(self, hosts: list[Actor]) -> list[Event]:
         for host in hosts:
-            self.hosts[host.index], self.status[host.index] = host, ShardStatus()
+            self.hosts[host.index] = host
+            self.status[host.index] = ShardStatus()
             if self._numbers[host.index]:
                 self._to_restore[host] = list(self._numbers[host.index])
         return self._restore()
@@ -159,7 +162,8 @@ class ShardPool:
                 self._call(host, "set_errors", errors, part)
 
     def handle(self, reply: Reply) -> list[Event]:
-        host, method = reply.call.actor, reply.call.method
+        host = reply.call.actor
+        method = reply.call.method
         if method not in (LOST, "locate", "build"):
             self.calls[method] -= 1
         if method in ("add", "restore", "set_errors") and not reply.fault:
@@ -203,7 +207,8 @@ class ShardPool:
         """In lockstep a round is reported whole, so that its episodes count in a fixed order."""
         if self._config.deterministic and self.calls["add"]:
             return []
-        stored, self.unreported = self.unreported, []
+        stored = self.unreported
+        self.unreported = []
         return [Stored(rollout) for rollout in sorted(stored, key=_WORKER)]
 
     def _sampled(self, reply: Reply) -> list[Event]:
@@ -221,7 +226,8 @@ class ShardPool:
         while self._to_restore and self.calls["read_replay"] + self.calls["restore"] < MAX_READS:
             host = min(self._to_restore, key=lambda host: self._to_restore[host][0])
             numbers = self._to_restore.pop(host)
-            if rest := numbers[self._read_size :]:
+            rest = numbers[self._read_size :]
+            if rest:
                 self._to_restore[host] = rest
             self._call(
                 self._supervisor.storage, "read_replay", numbers[: self._read_size], note=host

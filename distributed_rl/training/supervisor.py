@@ -31,7 +31,9 @@ class Supervisor:
     ) -> None:
         """`worker_seconds` is how much longer than the others a worker may take to answer."""
         self._worker_seconds = worker_seconds
-        self._config, self._fleet, self._first_step = config, fleet, start.steps
+        self._config = config
+        self._fleet = fleet
+        self._first_step = start.steps
         self.now = 0.0
         """Seconds in which the driver was listening. Every timeout goes by this clock."""
         self.nodes = fleet.nodes()
@@ -46,7 +48,8 @@ class Supervisor:
         self._failures: dict[tuple[str, int], list[Fault]] = {}
         self._is_stopping = False
         self._fatal: str | None = None
-        self._ticked, self._next_check = fleet.now(), 0.0
+        self._ticked = fleet.now()
+        self._next_check = 0.0
 
     def spawn(
         self,
@@ -66,7 +69,8 @@ class Supervisor:
         if self._is_stopping:
             actor.state = "dead"
             return actor
-        self.pools[actor], self._calls[actor] = pool, {}
+        self.pools[actor] = pool
+        self._calls[actor] = {}
         self._fleet.start(actor)
         self.call(pool, actor, "locate")
         return actor
@@ -84,7 +88,8 @@ class Supervisor:
     def poll(self, timeout: float = 0.1) -> Iterator[Reply]:
         """The next reply, if one comes in time, and all that a loss brings about."""
         reply = None if self._replies else self._fleet.receive(timeout)
-        ticked, self._ticked = self._ticked, self._fleet.now()
+        ticked = self._ticked
+        self._ticked = self._fleet.now()
         self.now += min(self._ticked - ticked, LONGEST_TICK_SECONDS)
         if reply and reply.call in self._calls.get(reply.call.actor, ()):
             self._receive(reply)
@@ -94,12 +99,14 @@ class Supervisor:
         while self._replies:
             yield self._replies.popleft()
         if self._fatal:  # only now, so that every pool knows what it has lost
-            message, self._fatal = self._fatal, None
+            message = self._fatal
+            self._fatal = None
             raise RunError(message)
 
     def lose(self, actor: Actor, fault: Fault) -> None:
         """Logs and counts the loss, and tells the actor's pool."""
-        pool, has_run = self.pools[actor], actor.state != "waiting"
+        pool = self.pools[actor]
+        has_run = actor.state != "waiting"
         self.kill(actor)
         self.survey()
         self._replies.append(Reply(Call(actor, LOST, pool)))
@@ -111,7 +118,8 @@ class Supervisor:
         failures.append(fault)
         self.restarts[actor.kind] += 1
         if sum(each.kind == fault.kind for each in failures) >= MAX_FAILURES[fault.kind]:
-            self._fatal, self._is_stopping = _explain(actor.kind, actor.index, failures), True
+            self._fatal = _explain(actor.kind, actor.index, failures)
+            self._is_stopping = True
         else:
             logger.warning(
                 "%s %s%s", actor, fault.summary, "" if self._is_stopping else "; replacing it"
@@ -160,10 +168,13 @@ class Supervisor:
         return _explain(*standing[0]) if standing else None
 
     def _receive(self, reply: Reply) -> None:
-        call, actor, fault = reply.call, reply.call.actor, reply.fault
+        call = reply.call
+        actor = reply.call.actor
+        fault = reply.fault
         self._heard[actor] = self.now
         if fault and fault.kind == "data":
-            self._fatal, self._is_stopping = fault.summary, True
+            self._fatal = fault.summary
+            self._is_stopping = True
             self.kill(actor)
             return
         if fault and (fault.kind != "call" or actor.state != "ready"):
@@ -173,7 +184,8 @@ class Supervisor:
             self._fatal = f"saving the run {fault.summary}\n{fault.details}"
         del self._calls[actor][call]
         if call.method == "locate":
-            actor.node, actor.state = reply.result, "placed"
+            actor.node = reply.result
+            actor.state = "placed"
         elif call.method == "build":
             actor.state = "ready"
         self._replies.append(reply)

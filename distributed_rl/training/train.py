@@ -103,7 +103,8 @@ def train(
             stopped_by, counters = _run(start, spec, began, status, on_row)
         status.end(stopped_by)
 
-    recent, saved = counters.recent_returns, checkpoint.all_in(folder.path)
+    recent = counters.recent_returns
+    saved = checkpoint.all_in(folder.path)
     return TrainResult(
         run_dir=folder.path,
         checkpoint=saved[-1] if saved else None,
@@ -138,9 +139,12 @@ def _run(
     status: StatusFile,
     on_row: Callable[[Row], None],
 ) -> tuple[str, checkpoint.Counters]:
-    config, folder, steps = start.config, start.folder, start.counters.steps
+    config = start.config
+    folder = start.folder
+    steps = start.counters.steps
     probed = None if spec.atari else _probe(config, spec)
-    cost, plan = probed.cost if probed else layout.QUICK, None
+    cost = probed.cost if probed else layout.QUICK
+    plan = None
     is_local = ray_session.is_local(config.address)
     if is_local and (config.learner.device == "cpu" or not torch.cuda.device_count()):
         # With no GPU to try, a run that cannot fit is refused before Ray starts.
@@ -157,7 +161,8 @@ def _run(
         if probed:
             logger.info("%s", description.of_input(config, spec, probed.game))
             logger.info("%s", description.of_cost(cost, plan.workers[0].overlap))
-        if idle := unused(config, spec):
+        idle = unused(config, spec)
+        if idle:
             logger.info("Of no effect in this run: %s.", ", ".join(idle))
         logger.info("Layout: %s.", plan.describe())
         storage = Storage(folder.path, config, spec, start.trained_on, start.earlier_arguments)

@@ -28,7 +28,9 @@ class _Order(NamedTuple):
 
 class WorkerPool:
     def __init__(self, config: Config, spec: Spec, layout: Layout, supervisor: Supervisor) -> None:
-        self._config, self._spec, self._supervisor = config, spec, supervisor
+        self._config = config
+        self._spec = spec
+        self._supervisor = supervisor
         self._packed = layout.shard_actors > 0
         self.plans: list[WorkerPlan] = []
         self.versions: dict[Actor, int] = {}
@@ -63,7 +65,8 @@ class WorkerPool:
         self._collect(worker, _Order(reservation, self._epsilon(worker.index, step), version), news)
 
     def handle(self, reply: Reply) -> list[Event]:
-        worker, method = reply.call.actor, reply.call.method
+        worker = reply.call.actor
+        method = reply.call.method
         plan = self.plans[worker.index]
         if method == "collect":
             return self._collected(reply)
@@ -87,7 +90,8 @@ class WorkerPool:
         self._supervisor.call(self, worker, "collect", *arguments, note=order)
 
     def _collected(self, reply: Reply) -> list[Event]:
-        worker, reservation = reply.call.actor, reply.call.note.reservation
+        worker = reply.call.actor
+        reservation = reply.call.note.reservation
         if isinstance(reply.result, Unfinished):
             self.unfinished_steps[worker] = reply.result.steps
             self._collect(worker, reply.call.note, None)
@@ -128,6 +132,7 @@ class WorkerPool:
         plan = self.plans[index]
         # Ray does not know which cores the learners use, and would spread workers over those too.
         fitting = (node for node, cores in room.items() if cores >= plan.cpus and not plan.gpus)
-        if node := next(fitting, None):
+        node = next(fitting, None)
+        if node:
             room[node] -= plan.cpus
         self._supervisor.spawn(self, "worker", index, plan.cpus, plan.gpus, node)
