@@ -28,7 +28,7 @@ def fingerprint(game: str, protocol: EnvConfig, network: NetworkConfig) -> str:
         entry_point = games.registration(game).entry_point
         names += [name for name in (game, entry_point) if isinstance(name, str) and ":" in name]
         module = getattr(entry_point, "__module__", None)
-        if module == "__main__":  # a notebook's class has no file
+        if callable(entry_point) and module == "__main__":  # a notebook's class has no file
             sources.append(pickle.dumps(CloudpickleWrapper(entry_point)))
         elif module:
             names.append(module)
