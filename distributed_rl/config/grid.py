@@ -93,6 +93,10 @@ def _label(value: Any) -> str:
 def _choices(key: str, value: Any) -> list[Any]:
     if key.partition(".")[0] in NEVER_AXES:
         return [value]
+    if key in ("fork", "init_from") and isinstance(value, str):
+        if Path(value).expanduser().exists():  # the name of a sweep's run has commas in it
+            return [value]
+        return [path.strip(" '\"") for path in re.split(r",(?![\w.]+=)", value.strip("[] "))]
     if isinstance(value, str) and not loading.is_untyped(key):
         value = [item.strip(" '\"") for item in value.strip("[] ").split(",")]
     choices: list[Any] = list(value) if isinstance(value, list | tuple | range) else [value]

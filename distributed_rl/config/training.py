@@ -115,6 +115,10 @@ class ForkPoint(Section):
     """Filled in for you: the parent's step at the fork."""
     updates: Whole = 0
     """Filled in for you: the updates that it had made by then."""
+    seconds: float = 0.0
+    """Filled in for you: the time that it had trained for."""
+    experiment: str | None = None
+    """Filled in for you: a hash of the settings that define its experiment."""
 
 
 class Config(Section):

@@ -1,8 +1,9 @@
 """A hash of the user's own code that an episode depends on, so that an edit makes new episodes."""
 
+import ast
 import hashlib
 import importlib
-import inspect
+import importlib.util
 import pickle
 import sys
 import sysconfig
@@ -42,15 +43,20 @@ def fingerprint(game: str, protocol: EnvConfig, network: NetworkConfig) -> str:
 
 
 def _add_own_files(module: ModuleType | None, files: dict[str, Path]) -> None:
-    """The module's file, and those of the modules that it has imported something from."""
+    """The module's file, and those of the user's modules that it has imported."""
     if module is None or module.__name__ in files or not _is_own(module):
         return
-    files[module.__name__] = Path(str(module.__file__))
-    for value in list(vars(module).values()):
-        if inspect.ismodule(value):
-            _add_own_files(value, files)
-        elif inspect.isclass(value) or inspect.isfunction(value):
-            _add_own_files(sys.modules.get(value.__module__), files)
+    file = files[module.__name__] = Path(str(module.__file__))
+    for node in ast.walk(ast.parse(file.read_bytes())) if file.suffix == ".py" else ():
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            relative = "." * node.level + (node.module or "")
+            source = importlib.util.resolve_name(relative, module.__package__ or module.__name__)
+            names = [source, *(f"{source}.{alias.name}" for alias in node.names)]
+        for name in names:
+            _add_own_files(sys.modules.get(name), files)
 
 
 def _is_own(module: ModuleType) -> bool:

@@ -93,4 +93,6 @@ class Plan:
         episodes = records.first(series, self._count)
         if len(records.finished(series)) < self._count:  # a longer, unfinished one played them
             records.add(series, 0, episodes[0]._replace(planned=self._count))
+        elif not records.has_latest_code(series):  # an edit was undone, and a report must know
+            records.add(series, 0, episodes[0])
         return episodes

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import logging
@@ -26,8 +27,10 @@ from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.errors import InputError
 from distributed_rl.jobs.sweep_progress import show_sweep
-from distributed_rl.runs import activity, checkpoint, files
+from distributed_rl.runs import activity, checkpoint, experiments, files
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.fork import check_fork
+from distributed_rl.runs.lookup import run_of
 from distributed_rl.runs.run_config import config_of_run, inherited
 from distributed_rl.runs.status import RunStatus, status_of
 from distributed_rl.runs.unused import refuse_unused, unused
@@ -197,21 +200,21 @@ def deal_nodes(
 
 
 def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> list[SweepRun]:
-    points = grid(sources, settings, _planned)
-    given = points[0].values.get("run_dir") or _default_folder(sources, settings)
-    folder = RunFolder(given)
+    given = loading.stack(Config, [*(alternatives(source)[0] for source in sources), settings])
+    folder = RunFolder(given.get("run_dir") or _default_folder(sources, settings))
     if folder.holds_run():
         raise InputError(f"{folder.path} holds a run; a sweep needs a folder of its own")
+    plan = functools.partial(_planned, folder.path)
     trials = []
     idle = []
     spec_of = _Specs()
-    for name, values in points:
+    for name, values in grid(sources, settings, plan):
         values = {"wandb.group": folder.path.name[:128], **values, "run_dir": folder.path / name}
         values = dict.fromkeys(DECIDED_AFRESH) | values
         mirror = values.get("mirror")
         if mirror:
             values["mirror"] = f"{mirror.rstrip('/')}/{name}"
-        planned = _planned(values)
+        planned = plan(values)
         for game in planned.games + planned.held_out:
             games.check(game)
             _check_importable(game)
@@ -219,6 +222,8 @@ def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> l
         idle.append(unused(planned, spec_of(planned)))
         values = {key: value for key, value in values.items() if key not in idle[-1]}
         trial = SweepRun(folder.path / name, values, config_of_run([values]))
+        if trial.config.fork and not checkpoint.all_in(trial.run_dir):
+            _check_parent(trial.config)
         _read_progress(trial)
         trials.append(trial)
     if not any(checkpoint.all_in(trial.run_dir) for trial in trials):
@@ -226,8 +231,23 @@ def _trials(sources: Sequence[loading.Source], settings: Mapping[str, Any]) -> l
     return trials
 
 
-def _planned(values: dict[str, Any]) -> Config:
-    return fitting.unfitted(inherited(values) | values)
+def _planned(folder: Path, values: dict[str, Any]) -> Config:
+    """If the runs' parent is gone, one that has begun can tell what they took from it."""
+    try:
+        from_parent = inherited(values)
+    except InputError:
+        begun = [run for run in experiments.runs_in(folder) if checkpoint.all_in(run)]
+        if not begun:
+            raise
+        from_parent = inherited(values | {"fork" if values.get("fork") else "init_from": begun[0]})
+    return fitting.unfitted(from_parent | values)
+
+
+def _check_parent(config: Config) -> None:
+    if activity.is_run_alive(run_of(check_fork(config))):
+        raise InputError(
+            f"{config.fork} is still training, so each run would fork it at another step: stop it"
+        )
 
 
 def _check_importable(game: str) -> None:
@@ -254,7 +274,8 @@ def _read_progress(trial: SweepRun) -> None:
     if record is None:
         return
     counters = record.counters
-    minutes_left = (config.max_minutes or math.inf) - counters.seconds / 60
+    own_seconds = counters.seconds - config.forked_at.seconds
+    minutes_left = (config.max_minutes or math.inf) - own_seconds / 60
     if counters.is_complete(config):
         scored = {row.get("eval/step") for row in RunFolder(trial.run_dir).stream_rows()}
         if not config.eval.period_steps or counters.steps in scored:
@@ -350,5 +371,6 @@ def _conclude(trial: SweepRun, exit_status: int, is_stopping: bool) -> None:
         causes = [line.removeprefix("drl: ") for line in lines if line.startswith("drl: ")]
         cause = causes[-1] if causes and exit_status in (1, 2) else f"exit status {exit_status}"
         trial.error = f"{cause}; see {trial.log_file}"
+        activity.note_failure(trial.run_dir, trial.error)
     why = f": {trial.error}" if trial.error else ""
     logger.info("%s %s%s.", trial.run_dir.name, trial.status, why)

@@ -119,13 +119,11 @@ def _recorded(run: Path) -> list[Score]:
     scores = []
     for series in records.episodes:
         episodes = records.finished(series)
-        if episodes and series.weights != RANDOM:
+        if episodes and series.weights != RANDOM and records.has_latest_code(series):
             random = records.finished(series.at_random())[: len(episodes)]
             scores.append(Score("", run, series, episodes, random))
     newest = {score.series.step: score.series.weights for score in scores}
     scores = [score for score in scores if score.series.weights == newest[score.series.step]]
-    code = {score.series._replace(code="", seed=0): score.series.code for score in scores}
-    scores = [s for s in scores if s.series.code == code[s.series._replace(code="", seed=0)]]
     return sorted(scores, key=lambda score: len(score.episodes))
 
 

@@ -32,6 +32,9 @@ class Series(NamedTuple):
     code: str = ""
     """A hash of the user's own code that was played, if any was."""
 
+    def of_any_code(self) -> Self:
+        return self._replace(code="", seed=0)
+
     def at_random(self) -> Self:
         return self._replace(step=0, weights=RANDOM, held_out=False)
 
@@ -58,6 +61,7 @@ class Records:
         self._is_writable = True
         self.episodes: dict[Series, dict[int, EpisodeRecord]] = collections.defaultdict(dict)
         """By their number in the series."""
+        self._latest_code: dict[Series, str] = {}
         protocol = None
         frozen = ""
         for line in self._lines(run):
@@ -68,6 +72,10 @@ class Records:
                 self._note(line | {"protocol": frozen})
             except (KeyError, TypeError, ValueError) as error:
                 logger.warning("Skipped a damaged record in %s: %r", self._file, error)
+
+    def has_latest_code(self, series: Series) -> bool:
+        """Whether these weights have not been scored on the game with other code since."""
+        return self._latest_code.get(series.of_any_code()) == series.code
 
     def missing(self, series: Series, count: int) -> list[int]:
         return [number for number in range(count) if number not in self.episodes[series]]
@@ -86,7 +94,7 @@ class Records:
         return self.first(series, max(whole, default=0))
 
     def add(self, series: Series, number: int, record: EpisodeRecord) -> None:
-        self.episodes[series][number] = record
+        self._remember(series, number, record)
         if not self._is_writable:
             return
         line = series._asdict() | {"protocol": json.loads(series.protocol), "episode": number}
@@ -123,4 +131,8 @@ class Records:
             planned=int(line["planned"]),
             info=info or None,
         )
-        self.episodes[series][int(line["episode"])] = record
+        self._remember(series, int(line["episode"]), record)
+
+    def _remember(self, series: Series, number: int, record: EpisodeRecord) -> None:
+        self.episodes[series][number] = record
+        self._latest_code[series.of_any_code()] = series.code

@@ -89,6 +89,15 @@ def running_sweep(folder: Path, runs: Sequence[Path]) -> Iterator[None]:
         lock.unlink(missing_ok=True)
 
 
+def note_failure(run: Path, reason: str) -> None:
+    """In its sweep's file, since a run that fails at its start leaves no folder."""
+    file = run.parent / SWEEP_FILE
+    sweep = read_json(file)
+    sweep["failed"] = sweep.get("failed", {}) | {run.name: reason}
+    with contextlib.suppress(OSError):
+        files.write_text(file, json.dumps(sweep))
+
+
 def is_run_alive(run: Path) -> bool:
     return _is_locked(run / ".lock") or _is_locked(run)
 

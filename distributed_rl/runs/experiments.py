@@ -1,6 +1,7 @@
 """Finds runs, groups them into experiments, and names each experiment by what sets it apart."""
 
 import collections
+import hashlib
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -75,11 +76,19 @@ def group(configs: Mapping[Path, Config]) -> list[Experiment]:
     ]
 
 
+def digest(config: Config) -> str:
+    """The same for an experiment's runs."""
+    return hashlib.sha256(repr(_defining(config)).encode()).hexdigest()[:8]
+
+
 def _defining(config: Config) -> dict[str, str]:
     free = loading.tagged(Config, *Role)
     settings = {k: v for k, v in loading.flatten(config.model_dump()).items() if k not in free}
     # Which game a run plays is free, but to share a network among games is another method.
     settings["games"] = sorted(config.games) if len(config.games) > 1 else "one a run"
+    # Forks of one experiment's seeds, at one step, are seeds of one experiment too.
+    for key in "fork", "forked_at.updates", "forked_at.seconds":
+        del settings[key]
     kwargs = sorted(key for key in settings if key.startswith(loading.KWARGS))
     return {key: _as_text(settings[key]) for key in dict.fromkeys([*kwargs, *settings])}
 

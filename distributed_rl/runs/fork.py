@@ -1,5 +1,7 @@
 """A fork continues a run in a new folder: what it may change, and what it takes along."""
 
+import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -10,19 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from distributed_rl.config import loading
-from distributed_rl.config.training import Config
+from distributed_rl.config.training import Config, ForkPoint
 from distributed_rl.errors import InputError
 from distributed_rl.replay.relabel import RETURN_SETTINGS, relabelled
-from distributed_rl.runs import checkpoint, files
-from distributed_rl.runs.checkpoint import Checkpoint
+from distributed_rl.runs import checkpoint, experiments, files
+from distributed_rl.runs.checkpoint import Checkpoint, Counters
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.lookup import find_checkpoint, run_of
 from distributed_rl.runs.saved_replay import SavedReplay
 
 logger = logging.getLogger(__name__)
 
+FORK_POINT = loading.flatten(ForkPoint().model_dump(), "forked_at.")
+"""The settings that a run fills in itself, as they are in one that is no fork."""
 NOT_INHERITED = (
-    *("run_dir", "mirror", "address", "init_from", "fork", "forked_at.steps", "forked_at.updates"),
+    *("run_dir", "mirror", "address", "init_from", "fork", *FORK_POINT),
     *("max_minutes", "stop_at_return", "wandb.group", "cluster.cpus", "cluster.gpus"),
 )
 KEPT = (
@@ -30,7 +34,6 @@ KEPT = (
     *("replay.sequence_steps", "replay.sequence_period_steps", "replay.burn_in_steps"),
 )
 """With the network's settings, these decide the shape of what a fork takes along."""
-SEGMENTS_AT_ONCE = 512
 
 
 def settings_of_fork(given: dict[str, Any]) -> dict[str, Any]:
@@ -44,28 +47,44 @@ def settings_of_fork(given: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def read_parent(config: Config) -> Checkpoint:
-    """Refuses a fork that could not take all of it along."""
+def check_fork(config: Config) -> Path:
+    """Refuses a fork that could not take everything along. Returns the parent's checkpoint."""
     assert config.fork
     path = find_checkpoint(config.fork)
     if not (path / "training_state.safetensors").exists():
         raise InputError(f"{path} has weights alone, and no optimiser to fork: use --init_from")
-    parent = checkpoint.read(path, training_state=True)
-    kept = [*KEPT, "learner.n_step"] if config.network.has_memory else list(KEPT)
+    parent = checkpoint.record_of(path)
+    kept = [*KEPT, *(f"network.{name}" for name in type(config.network).model_fields)]
+    if config.network.has_memory:
+        kept.append("learner.n_step")
     changed = _changed(parent.config, config, kept)
     if config.segment_steps != parent.config.segment_steps:
         changed.append("replay.segment_steps")
     if changed:
         raise InputError(
-            f"a fork keeps the optimiser and replay, so it cannot change {', '.join(changed)}; "
-            "--init_from takes the weights alone"
+            "a fork keeps the network, the optimiser and replay, so it cannot change "
+            + ", ".join(changed)
         )
     if parent.counters.is_complete(config):
         raise InputError(
             f"{config.fork} is at step {parent.counters.steps:,} already: "
             "give the fork a larger --total_steps"
         )
-    return parent
+    return path
+
+
+def branch_off(parent: Checkpoint, config: Config) -> tuple[Config, Counters]:
+    """The fork's settings, with its point of departure filled in, and its first counters."""
+    counters = parent.counters
+    point = ForkPoint(
+        steps=counters.steps,
+        updates=counters.updates,
+        seconds=counters.seconds,
+        experiment=experiments.digest(parent.config),
+    )
+    if (config.games, config.env) != (parent.config.games, parent.config.env):
+        counters = dataclasses.replace(counters, recent_returns=[])  # they are of another task
+    return config.model_copy(update={"forked_at": point}), counters
 
 
 def take_over(folder: RunFolder, fork: Checkpoint) -> None:
@@ -99,16 +118,13 @@ def _changed(before: Config, after: Config, keys: Sequence[str]) -> list[str]:
 def _link_replay(parent: Path, staging: Path) -> None:
     """A view of the parent's replay that holds still, even if the parent is running."""
     replay = parent / "replay"
-    while True:
-        files.remove(staging)
-        records = checkpoint.step_folders(replay)
-        try:
-            for file in list(replay.glob("[!.]*/[!.]*")):
+    files.remove(staging)
+    # The record comes first, since the pieces that it names outlast it. Any that a slow copy
+    # misses are the oldest, which replay was about to lose.
+    for pattern in "step-*/[!.]*", "pieces/[!.]*":
+        for file in sorted(replay.glob(pattern)):
+            with contextlib.suppress(FileNotFoundError):
                 _link(file, staging / file.relative_to(parent))
-        except FileNotFoundError:
-            continue
-        if checkpoint.step_folders(replay) == records:
-            return
 
 
 def _link(source: Path, copy: Path) -> None:
@@ -131,18 +147,19 @@ def _copy_replay(source_run: Path, trained: Config, run: Path, fork: Checkpoint)
         logger.warning("The parent has only its replay of step %s.", f"{saved_at[-1]:,}")
     changed = _changed(trained, config, RETURN_SETTINGS)
     copied: list[int] = []
-    for first in range(0, len(numbers), SEGMENTS_AT_ONCE):
-        read = source.read(numbers[first : first + SEGMENTS_AT_ONCE])
-        if read is None:
-            continue
+    left_out = 0
+    for read in source.read_in_pieces(numbers):
         segments = read.segments
-        if changed and not segments.facts:
-            logger.warning("Replay saved by 0.1.0 cannot follow a change of %s.", changed[0])
+        if changed and "raw_reward" not in segments.facts:
+            left_out += segments.steps
             continue
         if changed:
             segments = relabelled(segments, config, fork.spec)
         copy.append(segments, read.numbers.tolist(), oldest=0)
         copied += read.numbers.tolist()
+    if left_out:
+        message = "%s steps that 0.1.0 saved cannot follow a change of %s, and are left out."
+        logger.warning(message, f"{left_out:,}", changed[0])
     if copied:
         copy.hold(copied)
         copy.record(steps, [])

@@ -13,7 +13,7 @@ from distributed_rl.envs.spec import describe
 from distributed_rl.errors import InputError
 from distributed_rl.runs import checkpoint, mirror
 from distributed_rl.runs.folder import RunFolder
-from distributed_rl.runs.fork import settings_of_fork
+from distributed_rl.runs.fork import FORK_POINT, settings_of_fork
 from distributed_rl.runs.lookup import find_checkpoint
 
 MAY_CHANGE = loading.tagged(Config, Role.INCIDENTAL)
@@ -27,6 +27,7 @@ def config_of_run(sources: Sequence[loading.Source]) -> Config:
         given["fork"] = str(Path(parent).expanduser().resolve())
     elif "fork" in given:
         given["fork"] = None
+    given = {key: value for key, value in given.items() if key not in FORK_POINT}
     place, stored = _stored(given)
     if not stored:
         return _fresh(given)
@@ -82,7 +83,6 @@ def _fresh(given: dict[str, Any]) -> Config:
     if given.get("fork"):  # its parent's settings were fitted already
         return loading.build(Config, given)
     asked = fitting.unfitted(given)
-    given |= {"forked_at.steps": 0, "forked_at.updates": 0}
     return fitting.fit(given, has_images=describe(asked.games, asked.env).pixels)
 
 

@@ -7,6 +7,7 @@ is deleted when neither the last record nor replay itself has any of its segment
 
 import contextlib
 import functools
+import itertools
 import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -177,6 +178,16 @@ class SavedReplay:
             )
         return found
 
+    def read_in_pieces(self, numbers: Sequence[int]) -> Iterator[Numbered]:
+        """Like `read`, with little in memory at once, and with every fact that each has."""
+        spans = [(piece.first, piece.last) for piece in self._pieces]
+        spans += [(each.numbers.min(), each.numbers.max()) for each in self._unwritten]
+        for first, last in spans:
+            within = [number for number in numbers if first <= number <= last]
+            found = self.read(within) if within else None
+            if found:
+                yield found
+
     def _take_over(self, pieces: Iterable[Segments]) -> Contents:
         count = 0
         for segments in pieces:
@@ -194,7 +205,9 @@ class SavedReplay:
 
     def _write_pieces(self) -> None:
         while self._unwritten:
-            sizes = np.cumsum([len(each.numbers) for each in self._unwritten])
+            # Joining keeps only the facts that all parts have, and those of version 1 have none.
+            _, alike = next(itertools.groupby(self._unwritten, lambda e: set(e.segments.facts)))
+            sizes = np.cumsum([len(each.numbers) for each in alike])
             count = max(1, int(np.searchsorted(sizes, self._piece_segments, side="right")))
             segments, numbers = _joined(self._unwritten[:count])
             arrays = _to_arrays(segments) | {"numbers": numbers}

@@ -87,6 +87,10 @@ def survey(folders: Sequence[str | Path]) -> tuple[list[RunStatus], list[SweepSt
         return [], []
     runs, sweeps = _find(folders or ["runs"])
     by_path = {run: status_of(run) for run in runs}
+    for sweep in sweeps:
+        failed = activity.read_json(sweep / activity.SWEEP_FILE).get("failed", {})
+        for name, reason in failed.items():
+            by_path.setdefault(sweep / name, RunStatus(str(sweep / name), "failed", reason))
     return list(by_path.values()), [_sweep_status(sweep, by_path) for sweep in sweeps]
 
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from distributed_rl.agent.network import check_network
-from distributed_rl.config.training import Config, ForkPoint
+from distributed_rl.config.training import Config
 from distributed_rl.envs.spec import Spec, describe
 from distributed_rl.errors import InputError
 from distributed_rl.games import is_held_out
@@ -44,10 +44,8 @@ def start(config: Config, folder: RunFolder) -> tuple[Start, Spec]:
         )
         return resumed, spec
     if config.fork:
-        parent = fork.read_parent(config)
-        counters = parent.counters
-        point = ForkPoint(steps=counters.steps, updates=counters.updates)
-        config = config.model_copy(update={"forked_at": point})
+        parent = checkpoint.read(fork.check_fork(config), training_state=True)
+        config, counters = fork.branch_off(parent, config)
         snapshot = Snapshot(counters.updates, parent.network, parent.training_state)
     elif config.init_from:
         parent = checkpoint.read(find_checkpoint(config.init_from))

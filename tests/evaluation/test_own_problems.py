@@ -59,20 +59,26 @@ def test_an_edit_of_the_environments_code_is_played_again(make_run, tmp_path, mo
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (tmp_path / "edited_env.py").write_text(
-        "import edited_rules, gymnasium\n"
+        "import gymnasium\n"
+        "from edited_rules import PAY\n"
         "def make():\n"
         "    env = gymnasium.make('CartPole-v1', max_episode_steps=3)\n"
-        "    return gymnasium.wrappers.TransformReward(env, lambda _: edited_rules.PAY)\n"
+        "    return gymnasium.wrappers.TransformReward(env, lambda _: PAY)\n"
     )
     (tmp_path / "edited_rules.py").write_text("PAY = 1.0")
     run = make_run(games="edited_env:make")
     assert only_game(evaluate(run, episodes=4))["returns"] == [3] * 4
 
     (tmp_path / "edited_rules.py").write_text("PAY = 123.0")
-    importlib.reload(sys.modules["edited_rules"])
+    for module in "edited_rules", "edited_env":
+        importlib.reload(sys.modules[module])
     figures = only_game(evaluate(run, episodes=2))
     assert figures["returns"] == figures["random"]["returns"] == [369] * 2
-    assert "369" in report(run, out=tmp_path / "report.html").read_text()
+    assert ">369" in report(run, out=tmp_path / "report.html").read_text()
+
+    (tmp_path / "edited_rules.py").write_text("PAY = 1.0")
+    assert only_game(evaluate(run, episodes=4))["returns"] == [3] * 4
+    assert ">369" not in report(run, out=tmp_path / "report.html").read_text()
 
 
 def test_a_policy_keeps_to_a_mask(make_run):

@@ -181,12 +181,16 @@ def test_what_cannot_be_given_is_refused(tmp_path):
         whole(run)
 
 
-def test_steps_of_version_1_are_left_out_after_a_resume(tmp_path, caplog, plain_logging):
+@pytest.mark.parametrize("is_saved_between", [False, True])
+def test_steps_of_version_1_are_left_out_after_a_resume(
+    tmp_path, caplog, plain_logging, is_saved_between
+):
     recording = Recording(tmp_path, games=CLOCK)
     _, segments = recording.worker.collect(np.ones(2), 10**6, 0, recording.weights)
     recording.storage.append_replay(segments._replace(facts={}), [0, 1], 0)
     recording.steps += [1, 1]
-    with pytest.raises(InputError, match="format version 1"):
-        whole(recording.play(0))
+    if is_saved_between:
+        with pytest.raises(InputError, match="format version 1"):
+            whole(recording.play(0))
     assert len(whole(recording.play()).reward) == sum(recording.steps[2:])
     assert f"Left out {segments.steps} steps of format version 1" in caplog.text

@@ -14,6 +14,7 @@ from distributed_rl.jobs.sweep import _conclude, deal_nodes, share_out, sweep
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.lookup import find_checkpoint
+from distributed_rl.runs.status import status
 from distributed_rl.training.nodes import Node
 from tests.made_up import scored_run
 
@@ -214,6 +215,8 @@ def test_ctrl_c_checkpoints_and_the_next_sweep_finishes_what_is_missing(tmp_path
     failed, finished = json.loads(second.stdout)["trials"]
     assert (second.returncode, failed["status"], finished["status"]) == (1, "failed", "finished")
     assert "is not empty" in failed["error"]
+    [listed] = status("s")["sweeps"]
+    assert (listed["state"], listed["runs"]) == ("failed", {"failed": 1, "finished": 1})
     assert run.rows()[: len(before)] == before
     assert run.rows()[-1]["global_step"] == step + 300
     assert not (run.path / "replay").exists()

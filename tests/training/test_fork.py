@@ -1,5 +1,6 @@
 """Runs that start from another: `fork` takes everything along, and `init_from` the weights."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import pytest
 
 from distributed_rl import InputError, sweep, train
 from distributed_rl.agent.optimizer import scheduled_lr
-from distributed_rl.runs import checkpoint
+from distributed_rl.runs import checkpoint, experiments
 from distributed_rl.runs.folder import RunFolder
+from distributed_rl.runs.fork import branch_off
 from distributed_rl.runs.lookup import find_checkpoint
 from distributed_rl.runs.run_config import config_of_run
 from distributed_rl.runs.saved_replay import SavedReplay
@@ -75,7 +77,7 @@ def test_a_fork_takes_everything_along_and_then_needs_its_parent_no_more(parent,
     assert set(new.discount[new.priority != 0].tolist()) <= {0, *(0.5**n for n in range(1, 6))}
 
     shutil.rmtree(moved)
-    assert train(command, total_steps=5000).steps == 5000
+    assert train(command, total_steps=5000, forked_at={"steps": 0}).steps == 5000
     with pytest.raises(InputError, match="cannot change fork"):
         train(command, fork=parent)
 
@@ -88,12 +90,15 @@ def test_a_run_of_version_1_can_be_forked_and_is_left_as_it_was(tmp_path, caplog
     assert contents(old) == before
     assert RunFolder(result.run_dir).last_row()["replay/size"] == 120
 
+    again = train(fork=result, run_dir=tmp_path / "again", total_steps=200, learner={"gamma": 0.5})
+    assert RunFolder(again.run_dir).last_row()["replay/size"] == 200 - 80
+
 
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
         ({"total_steps": 4000}, "give the fork a larger --total_steps"),
-        ({"network.hidden": 8}, "needs --network.hidden=16"),
+        ({"network.hidden": 8}, "cannot change network.hidden"),
         ({"learner.optimizer": "adam"}, "cannot change learner.optimizer"),
         ({"replay.segment_steps": 7}, "cannot change replay.segment_steps"),
         ({"games": "Acrobot-v1"}, "cannot play Acrobot-v1"),
@@ -112,6 +117,44 @@ def test_init_from_alone_takes_the_game_and_the_network(parent):
     theirs, ours = checkpoint.latest_record(parent).config, config_of_run([{"init_from": parent}])
     assert (ours.games, ours.env, ours.network) == (theirs.games, theirs.env, theirs.network)
     assert config_of_run([{"init_from": parent, "games": "CartPole-v0"}]).env.kwargs == {}
+
+
+def test_forks_of_an_experiments_seeds_are_one_experiment(parent):
+    saved = checkpoint.read(find_checkpoint(parent))
+
+    def fork_of(name, **changes):
+        theirs = dataclasses.replace(saved, config=saved.config.model_copy(update=changes))
+        return branch_off(theirs, saved.config.model_copy(update={"fork": name}))[0]
+
+    forks = {"a": fork_of("a"), "b": fork_of("b", seed=1), "c": fork_of("c", init_from="other")}
+    grouped = experiments.group({Path(name): config for name, config in forks.items()})
+    assert [[run.name for run in each.runs] for each in grouped] == [["a", "b"], ["c"]]
+
+
+def test_a_fork_onto_another_task_forgets_its_parents_scores(parent):
+    saved = checkpoint.read(find_checkpoint(parent))
+    assert branch_off(saved, config_of_run([{"fork": parent}]))[1].recent_returns
+    longer = config_of_run([{"fork": parent, "env.kwargs.max_episode_steps": 99}])
+    assert not branch_off(saved, longer)[1].recent_returns
+
+
+def test_a_sweep_checks_its_parent_first_and_outlives_it(parent, tmp_path):
+    moved = shutil.copytree(parent, tmp_path / "CartPole-v1,seed=0")
+
+    def plan(**settings):
+        return sweep(fork=str(moved), run_dir=tmp_path / "s", dry_run=True, **settings).trials
+
+    with pytest.raises(InputError, match="larger --total_steps"):
+        plan()
+    with RunFolder(moved).lock(), pytest.raises(InputError, match="still training"):
+        plan(total_steps=5000)
+    [trial] = plan(total_steps=4100)
+    train(trial.settings)
+    shutil.rmtree(moved)
+    [trial] = plan(total_steps=5000, max_minutes=10)
+    own, parents = checkpoint.latest_record(trial.run_dir), checkpoint.latest_record(parent)
+    spent = own.counters.seconds - parents.counters.seconds
+    assert trial.settings["max_minutes"] == pytest.approx(10 - spent / 60)
 
 
 def test_a_sweep_of_forks_is_named_after_the_parents_game(parent, tmp_path):
