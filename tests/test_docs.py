@@ -4,6 +4,7 @@ They run as written, but on small budgets. Of a block under `<!-- not run: REASO
 settings are checked.
 """
 
+import contextlib
 import functools
 import importlib.util
 import math
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import distributed_rl
+from distributed_rl import ray_session
 from distributed_rl.cli.main import main
 from distributed_rl.config.loading import to_flags
 
@@ -84,10 +86,16 @@ def on_a_budget(function, command, *arguments, **settings):
     return function(*arguments, **settings | budget(command, settings.get("total_steps")))
 
 
+@pytest.fixture
+def start_ray():
+    """A page's commands share one Ray, whose workers find modules in the folder it started in."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda: stack.enter_context(ray_session.connect()))
+
+
 @pytest.mark.slow
-@pytest.mark.usefixtures("local_ray")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_what_a_page_shows_runs(page, tmp_path, monkeypatch):
+def test_what_a_page_shows_runs(page, tmp_path, monkeypatch, start_ray):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     monkeypatch.setenv("WANDB_MODE", "disabled")
@@ -96,6 +104,8 @@ def test_what_a_page_shows_runs(page, tmp_path, monkeypatch):
         monkeypatch.setattr(distributed_rl, command, small)
     names = {}
     for not_run, language, text in BLOCK.findall(page.read_text()):
+        if language in ("sh", "python") and not not_run:
+            start_ray()
         if file := FILE_NAME.match(text):
             Path(file[1]).write_text(text)
         elif language == "sh":

@@ -114,7 +114,9 @@ def test_help_loads_nothing_heavy(command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long)]
+)
 def test_a_run_stays_on_loopback_and_a_signal_checkpoints_it(tmp_path, number):
     arguments = ["pong", "debug", "--total_steps=1e7", "--workers.envs=2", "--json"]
     process = psutil.Popen(

@@ -10,7 +10,6 @@ from distributed_rl.replay import packing
 from distributed_rl.replay.batch import to_numpy
 from distributed_rl.replay.segments import ACTION_MASK, MIN_PRIORITY
 from distributed_rl.replay.sequences import SequenceShard, SequenceWriter
-from distributed_rl.runs.lookup import find_checkpoint
 from tests.agent.examples import CPU, fed
 
 UNITS = 2
@@ -100,7 +99,7 @@ def test_every_sequence_equals_the_naive_replays(configure, seed):
         drawn = to_numpy(fed([to_numpy(shard.sample(status.steps))]))
         assert drawn.key.min() // config.segment_steps >= count * envs - kept
         for row in map(drawn._make, zip(*drawn, strict=True)):
-            env, start = find_checkpoint(row.key, config, envs)
+            env, start = locate(row.key, config, envs)
             ticks, checked = ticks_of[env], checked + 1
             if start >= burn_in:  # otherwise the first tick of all clears it
                 assert np.array_equal(row.state, ticks[start - burn_in]["state"])
@@ -127,7 +126,7 @@ def test_a_first_priority_mixes_the_largest_and_the_mean_error_of_the_sequence(c
     cuts, ticks_of = play(np.random.default_rng(0), config, spec, 3, 5, 0.2)
     for serial, priorities in enumerate(np.concatenate([cut.priority for cut in cuts[:-1]])):
         for slot in np.flatnonzero(priorities):
-            env, start = find_checkpoint(serial * 8 + slot, config, 3)
+            env, start = locate(serial * 8 + slot, config, 3)
             ticks, errors = ticks_of[env], []
             for time in range(start, start + 4):
                 if step := step_at(ticks, time, 2):
@@ -147,9 +146,7 @@ def test_a_new_priority_reaches_its_own_sequences_steps_alone_and_steers_the_dra
     keys = np.flatnonzero(expected)
     for number, key in enumerate(keys[::7]):
         shard.set_errors(torch.tensor([key]), torch.tensor([number + 5.0]))
-        expected[
-            [k for k in keys if find_checkpoint(k, config, 5) == find_checkpoint(key, config, 5)]
-        ] = number + 5
+        expected[[k for k in keys if locate(k, config, 5) == locate(key, config, 5)]] = number + 5
     np.testing.assert_allclose(shard.numbered_priorities()[1].ravel(), expected, atol=1e-4)
     seen = np.bincount(shard.sample(5000).key, minlength=40)[keys]
     shares = expected[keys].astype(float) / expected[keys].astype(float).sum()

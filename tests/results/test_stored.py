@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from distributed_rl import evaluate, ray_session, report
+from distributed_rl.evaluation import plan
 from distributed_rl.reporting import reading
 from tests.made_up import Page
 
@@ -31,6 +32,7 @@ def test_the_report_gives_each_agents_true_score(sweep, tmp_path):
 def test_its_episodes_are_not_played_again_and_its_files_stay(sweep, monkeypatch):
     before = {file: file.read_bytes() for file in sweep.rglob("*") if file.is_file()}
     monkeypatch.setattr(ray_session, "connect", lambda *_: pytest.fail("it played again"))
+    monkeypatch.setattr(plan, "fingerprint", lambda *_: "")  # as for games that pip installed
     games = evaluate(sweep, episodes=3, epsilon=0)["games"]
 
     assert {game: each["returns"] for game, each in games.items()} == {

@@ -30,7 +30,7 @@ SETTINGS = {
 def resolve_elsewhere(reference):
     """In a new process, since the client keeps its server and login for life."""
     script = (
-        "import sys; from distributed_rl.runs.artifacts import *; print(config_of_run(sys.argv[1]))"
+        "import sys; from distributed_rl.runs.lookup import *; print(find_checkpoint(sys.argv[1]))"
     )
     return subprocess.run([sys.executable, "-c", script, reference], capture_output=True, text=True)
 

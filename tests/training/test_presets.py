@@ -43,10 +43,14 @@ def greedy_score(path, episodes=100):
     ("preset", "changes"),
     [
         ("dqn", {}),
-        ("classic", {}),
-        ("rainbow", {}),
-        ("strong", {"network.impala_width": 1}),
-        ("dqn", {"network.trunk": "tests.agent.examples:SmallConvolution"}),
+        pytest.param("classic", {}, marks=pytest.mark.long),
+        pytest.param("rainbow", {}, marks=pytest.mark.long),
+        pytest.param("strong", {"network.impala_width": 1}, marks=pytest.mark.long),
+        pytest.param(
+            "dqn",
+            {"network.trunk": "tests.agent.examples:SmallConvolution"},
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["dqn", "classic", "rainbow", "strong", "own_trunk"],
 )
