@@ -21,6 +21,7 @@ TASKS = {
     "repeat": "popgym:popgym-RepeatPreviousEasy-v0",
     "cartpole": "benchmarks.memory:without_velocities",
 }
+STEPS = {"chain": 100_000, "repeat": 300_000, "cartpole": 200_000}
 
 
 def without_velocities() -> gymnasium.Env:
@@ -41,7 +42,8 @@ def main() -> None:
         for memory in flags.memory:
             for seed in flags.seeds:
                 run = flags.out.resolve() / f"{task}-{memory}-{seed}"
-                agent = ("r2d2", f"--games={TASKS[task]}", f"--network.memory={memory}", *further)
+                agent = ("r2d2", f"--games={TASKS[task]}", f"--network.memory={memory}")
+                agent += (f"--total_steps={STEPS[task]}", *further)
                 rest = (
                     "--eval.episodes=100",
                     "--wandb.mode=disabled",
