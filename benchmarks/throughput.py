@@ -21,6 +21,8 @@ from benchmarks.processes import CORES, hardware, ours, peer, result
 from distributed_rl.runs.folder import RunFolder
 
 PEERS = {"torchrl": "torchrl_dqn.py", "sb3": "sb3_dqn.py", "rllib": "rllib_dqn.py"}
+MEMORY_PEERS = {"torchrl": "torchrl_lstm.py"}
+WITH_MEMORY = ("--network.memory=lstm", "--replay.burn_in_steps=0")
 GAMES = (
     *("boxing", "breakout", "crazy_climber", "demon_attack", "kung_fu_master", "ms_pacman"),
     *("pong", "qbert", "battle_zone"),
@@ -84,15 +86,18 @@ def measure(game: str, flags: argparse.Namespace, extra: list[str]) -> dict[str,
     settings = [flags.preset, *EQUAL_WORK, f"--games={game}"]
     settings += [f"--learner.batch_size={flags.batch_size}"]
     settings += [f"--replay.samples_per_step={flags.samples_per_step}", *extra]
+    scripts = MEMORY_PEERS if flags.memory else PEERS
+    if flags.memory:
+        settings += WITH_MEMORY
     runs = [time_us(settings, flags.batch_size, flags.seconds)]
     work = [f"--{k}={vars(flags)[k]}" for k in ("batch_size", "samples_per_step", "seconds")]
     work += [f"--game={game}", f"--device={'cuda' if torch.cuda.is_available() else 'cpu'}"]
     missing = []
-    for name in flags.peers:
+    for name in (name for name in flags.peers if name in scripts):
         try:
-            runs.append(result(peer(PEERS[name], *work)))
+            runs.append(result(peer(scripts[name], *work)))
             if flags.float32:
-                plain = result(peer(PEERS[name], *work, f"--tune={FLOAT32}"))
+                plain = result(peer(scripts[name], *work, f"--tune={FLOAT32}"))
                 runs.append(plain | {"name": f"{plain['name']}, float32"})
         except RuntimeError as error:
             print(f"No figure for {name}: {error}", file=sys.stderr)
@@ -128,6 +133,7 @@ def main() -> None:
     parser.add_argument("--samples_per_step", type=float, default=8)
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--memory", action="store_true", help="Recurrent DQN, beside TorchRL's.")
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--no_ceilings", action="store_true")
     parser.add_argument("--preset", default="classic", help="Only classic does the peers' work.")

@@ -85,8 +85,8 @@ def main() -> None:
         rollout = next(rollouts).select(*STORED_KEYS).reshape(-1)
         replay.extend(rollout)
         steps += len(rollout)
-        owed = (steps - workload.MIN_STEPS) * flags.samples_per_step / flags.batch_size
-        while updates + 1 <= owed:
+        due = (steps - workload.MIN_STEPS) * flags.samples_per_step / flags.batch_size
+        while updates + 1 <= due:
             update(replay.sample())
             target.step()
             updates += 1
