@@ -23,6 +23,7 @@ from distributed_rl.replay.feeder import Feeder
 from distributed_rl.replay.shard import Shard
 
 MAX_BATCHES_IN_DRAW = 16  # they are drawn with the same priorities
+MAX_CUT_OFF_SHARE = 0.01  # of the targets, before `network.c51_widen` doubles the range
 
 
 class LearnerReport(NamedTuple):
@@ -72,6 +73,8 @@ class Learner:
         self._optimizer = Optimizer(trained, settings, for_muon, self.online.dtype)
         self._metric_names = try_objective(config, spec)
         self._sums = torch.zeros(3 + len(self._metric_names), device=device)
+        self._cut_off = torch.zeros((), device=device)
+        """Summed over the updates since the target was last synced."""
         self._captured: Callable[[], Tensor] | None = None
         self._why_eager: str | None = None
         self._feeder = Feeder(self._batch_size, device)
@@ -96,6 +99,8 @@ class Learner:
             q = torch.full_like(loss, torch.nan) if terms.q is None else terms.q.mean()
             own = [terms.metrics[name].float().mean() for name in self._metric_names]
             self._sums += torch.stack([loss, q, norm, *own])
+            if terms.cut_off is not None:
+                self._cut_off += terms.cut_off
         return terms.error.detach()
 
     def sample_and_update(self) -> Tensor:
@@ -148,7 +153,8 @@ class Learner:
 
     def mutable_tensors(self) -> list[Tensor]:
         """Everything that an update changes."""
-        tensors = [*self.online.state_dict().values(), *self._training_state().values(), self._sums]
+        tensors = [*self.online.state_dict().values(), *self._training_state().values()]
+        tensors += [self._sums, self._cut_off]
         if self.shard is not None:
             priorities = self.shard.priorities
             tensors += [priorities.mass, priorities.segment_mass, priorities.largest]
@@ -183,6 +189,8 @@ class Learner:
         self.updates += 1
         if self.updates % settings.target_period_updates == 0:
             self._sync_target()
+            if self._config.network.c51_widen:
+                self._widen_atoms()
         return error
 
     def _sync_target(self) -> None:
@@ -193,6 +201,15 @@ class Learner:
                 if average.is_floating_point():
                     state[name] = average.lerp_(state[name], tau)
         self.target.load_state_dict(state)
+
+    def _widen_atoms(self) -> None:
+        """Doubles their range if it cut too many targets off. The target network keeps the old
+        atoms for one more period, so that the online one learns the same values on the new."""
+        if self._is_rank:
+            _average_over_ranks([self._cut_off])
+        share = self._cut_off / self._config.learner.target_period_updates
+        self.online.atoms.mul_(torch.where(share > MAX_CUT_OFF_SHARE, 2, 1))
+        self._cut_off.zero_()
 
     def _all_say(self, truth: bool) -> bool:
         """Whether it holds on every rank."""

@@ -65,6 +65,12 @@ def bell(value: Tensor, atoms: Tensor) -> Tensor:
     return (-0.5 * (gaps / BELL_WIDTH) ** 2).softmax(1)
 
 
+def is_cut_off(value: Tensor, atoms: Tensor) -> Tensor:
+    """Whether each value, [batch], lies beyond the atoms by more than rounding could take it."""
+    margin = 0.01 * (atoms[1] - atoms[0])
+    return (value < atoms[0] - margin) | (value > atoms[-1] + margin)
+
+
 # Each loss takes a prediction and a target, [batch, outputs], and gives the loss and the error.
 
 

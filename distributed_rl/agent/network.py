@@ -181,7 +181,7 @@ class QNetwork(nn.Module):
             return 1
         if settings.has_atoms:
             atoms = torch.linspace(*settings.c51_range(spec.pixels), settings.c51_atoms)
-            self.register_buffer("atoms", atoms, persistent=False)
+            self.register_buffer("atoms", atoms, persistent=settings.c51_widen)
             return len(atoms)
         count = settings.quantile_count
         if settings.head == "iqn":

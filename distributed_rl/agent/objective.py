@@ -24,6 +24,8 @@ class Loss(NamedTuple):
     """The online network's pass over `batch.observation`, for a further term to reuse."""
     metrics: Mapping[str, Tensor] = MappingProxyType({})
     """The mean of each is logged as `objective/NAME`."""
+    cut_off: Tensor | None = None
+    """With `network.c51_widen`: the share of the targets whose mean lies beyond the atoms."""
 
     def plus(self, term: Tensor, **metrics: Tensor) -> "Loss":
         """With a further term, [batch] or one number, and further metrics."""
@@ -51,7 +53,7 @@ class Objective(nn.Module):
         prediction = online.predict(batch.observation, batch.legal)
         taken = losses.of_action(prediction.outputs, batch.action)
         with torch.no_grad():
-            wanted = self._td_target(batch, online, target, prediction.outputs)
+            wanted, cut_off = self._td_target(batch, online, target, prediction.outputs)
         if self.config.network.has_atoms:
             loss, error = losses.categorical_loss(taken, wanted)
         elif prediction.fractions is not None:
@@ -59,12 +61,15 @@ class Objective(nn.Module):
             loss, error = losses.quantile_loss(taken, wanted, prediction.fractions, kappa)
         else:
             loss, error = losses.scalar_loss(taken, wanted, huber=settings.loss == "huber")
-        return Loss(loss, error, online.mean(taken.detach()), prediction)
+        return Loss(loss, error, online.mean(taken.detach()), prediction, cut_off=cut_off)
 
     def _td_target(
         self, batch: Batch, online: QNetwork, target: QNetwork, outputs: Tensor
-    ) -> Tensor:
-        """[batch, outputs]: values on the network's scale, or the probability of each atom."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """[batch, outputs]: values on the network's scale, or the probability of each atom.
+
+        Also returns `Loss.cut_off`. The online network's atoms may be wider than the target's.
+        """
         settings = self.config.learner
         head = self.config.network.head
         is_categorical = head == "c51"
@@ -88,9 +93,13 @@ class Objective(nn.Module):
 
         returns = target.to_returns(target.atoms) if is_categorical else later
         values = target.from_returns(losses.bootstrap(reward, batch.discount, returns))
+        cut_off = None
+        if self.config.network.c51_widen:
+            mean = (values * later).sum(1) if is_categorical else values[:, 0]
+            cut_off = losses.is_cut_off(mean, online.atoms).float().mean()
         if head == "hl_gauss":
-            return losses.bell(values, target.atoms)
-        return losses.project(values, later, target.atoms) if is_categorical else values
+            return losses.bell(values, online.atoms), cut_off
+        return losses.project(values, later, online.atoms) if is_categorical else values, cut_off
 
     def _munchausen_reward(
         self, batch: Batch, online: QNetwork, target: QNetwork, outputs: Tensor, next_q: Tensor

@@ -25,7 +25,7 @@ def loss_of(
 
     q = None if terms.q is None else of_steps(terms.q).sum(1) / is_step.sum(1)
     priority = mixed_priority(of_steps(terms.error.detach()).abs(), is_step)
-    return Loss(of_steps(terms.loss).mean(1), priority, q, metrics=terms.metrics)
+    return terms._replace(loss=of_steps(terms.loss).mean(1), error=priority, q=q, prediction=None)
 
 
 def transitions(sequences: Sequences, burn_in: int, online: QNetwork, target: QNetwork) -> Batch:

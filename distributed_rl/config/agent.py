@@ -56,6 +56,8 @@ class NetworkConfig(Section):
     """C51's lowest atom. Unset: -10 for images, -100 for vectors."""
     c51_max: float | None = Field(None, le=1e9)
     """C51's highest atom. Unset: 10 for images, 100 for vectors."""
+    c51_widen: bool = False
+    """Double the range while targets fall beyond it. Unset: for unclipped rewards with no range."""
     quantiles: Count | None = Field(None, le=512)
     """Quantiles learned for each action. Unset: 200 fixed ones, or 8 drawn by IQN."""
     iqn_cosines: Annotated[Count, Field(ge=2, le=1024)] = 64

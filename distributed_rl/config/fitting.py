@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from distributed_rl import games
 from distributed_rl.config import loading
 from distributed_rl.config.training import Config
 
@@ -49,6 +50,8 @@ def fit(given: Mapping[str, Any], has_images: bool) -> Config:
         values |= schedules(steps) | small
     else:
         values |= {key: DEFAULTS[key] for key in small} | schedules(steps)
+    if _has_unknown_returns(asked):
+        values["network.c51_widen"] = True
     values["replay.min_steps"] = min(values["replay.min_steps"], asked.replay.capacity)
 
     # Settings that were fitted once, printed and given back, still count as fitted.
@@ -56,6 +59,12 @@ def fit(given: Mapping[str, Any], has_images: bool) -> Config:
     again = [key for key in asked.fitted if key in values and values[key] == chosen[key]]
     fitted = [key for key in values if key not in given or key in again]
     return loading.build(Config, {**values, **given, "fitted": fitted})
+
+
+def _has_unknown_returns(asked: Config) -> bool:
+    """Whether nothing says that the default range of atoms holds this task's returns."""
+    is_clipped = asked.env.clips(games.is_atari(asked.games[0]))
+    return asked.network.has_atoms and asked.network.c51_min is None and not is_clipped
 
 
 def schedules(steps: int) -> dict[str, Any]:

@@ -46,7 +46,7 @@ SMALL = {
 SEQUENCES = {"replay": {"sequence_steps": 2, "burn_in_steps": 2}}
 AGENTS = {
     **{preset: configure(preset, SMALL) for preset in ("dqn", "classic", "rainbow", "strong")},
-    "quick": configure("quick", SMALL, learner={"target_tau": 0.5}),
+    "quick": configure("quick", SMALL, learner={"target_tau": 0.5}, c51_widen=True),
     "the_rest": configure(
         SMALL,
         learner=MUNCHAUSEN | {"munchausen_policy": "target"},
