@@ -21,7 +21,7 @@ TASKS = {
     "repeat": "popgym:popgym-RepeatPreviousEasy-v0",
     "cartpole": "benchmarks.memory:without_velocities",
 }
-STEPS = {"chain": 100_000, "repeat": 300_000, "cartpole": 200_000}
+STEPS = {"chain": 50_000, "repeat": 80_000, "cartpole": 100_000}
 
 
 def without_velocities() -> gymnasium.Env:

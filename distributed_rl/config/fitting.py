@@ -11,6 +11,7 @@ from distributed_rl.config.training import Config
 SMALL_TASK_STEPS = 200_000
 MAX_SMALL_TASK_STEPS = 2_000_000  # a longer run gets the agent that Atari gets
 BATCH_SEQUENCES = 16
+R2D2_N_STEP = 5
 
 DEFAULTS = loading.flatten(Config().model_dump())
 
@@ -46,7 +47,11 @@ def fit(given: Mapping[str, Any], has_images: bool) -> Config:
         if asked.max_minutes is None and asked.stop_at_return is None:
             values["total_steps"] = steps
     small = _small_task(steps)
-    if not has_images and steps <= MAX_SMALL_TASK_STEPS:
+    is_small = not has_images and steps <= MAX_SMALL_TASK_STEPS
+    if asked.network.has_memory:
+        # A small task's replay keeps its first, random play, whose mistakes longer returns add up.
+        values["learner.n_step"] = 1 if is_small else R2D2_N_STEP
+    if is_small:
         values |= schedules(steps) | small
     else:
         values |= {key: DEFAULTS[key] for key in small} | schedules(steps)
