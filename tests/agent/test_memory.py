@@ -21,6 +21,7 @@ SMALL = {
     "learner.precision": "float32",
     "learner.zero_head": False,
     "replay": {"sequence_steps": 6, "burn_in_steps": 4, "segment_steps": 12},
+    "learner.n_step": 5,
 }
 
 
