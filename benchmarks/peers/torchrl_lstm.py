@@ -1,6 +1,8 @@
 """Time TorchRL's recurrent DQN, built as in its tutorial but with our network around the LSTM.
 
 It learns from whole sequences of 32 steps, from their stored state and with no burn-in.
+Tried on CartPole with `--tune`: compiling the loss fails, and the scan backend gives no figure in
+100 seconds, so it runs eagerly with padding.
 """
 
 import torch
