@@ -27,12 +27,25 @@ def direction(gradient: Tensor, momentum: Tensor, dtype: torch.dtype) -> Tensor:
 
 def orthogonalized(matrix: Tensor) -> Tensor:
     """Moves the matrix UΣVᵀ towards UVᵀ, by Newton-Schulz iteration."""
-    if matrix.shape[0] > matrix.shape[1]:
+    rows, columns = matrix.shape
+    if rows > columns:
         return orthogonalized(matrix.T).T
-    a, b, c = QUINTIC
     matrix = matrix / (matrix.norm() + 1e-12)
-    for _ in range(ITERATIONS):
+    if matrix.dtype == torch.float32 and columns >= 2 * rows:
+        # The iterations multiply a wide matrix by small square ones, which are cheaper to multiply
+        # together first. In bfloat16 that would round the faint directions away.
         gram = matrix @ matrix.T
-        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
-        matrix = torch.addmm(matrix, polynomial, matrix, beta=a)
+        factor = _iterate(gram, torch.eye(rows, device=matrix.device))
+        for _ in range(ITERATIONS - 1):
+            factor = _iterate(factor @ gram @ factor.T, factor)
+        return factor @ matrix
+    for _ in range(ITERATIONS):
+        matrix = _iterate(matrix @ matrix.T, matrix)
     return matrix
+
+
+def _iterate(gram: Tensor, matrix: Tensor) -> Tensor:
+    """(a + b · gram + c · gram²) · matrix"""
+    a, b, c = QUINTIC
+    polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+    return torch.addmm(matrix, polynomial, matrix, beta=a)

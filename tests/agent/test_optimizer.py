@@ -52,6 +52,19 @@ def test_muon_evens_out_singular_values_and_keeps_their_directions():
     assert not muon.orthogonalized(torch.zeros(4, 9)).any()
 
 
+@pytest.mark.parametrize("shape", [(40, 40), (40, 300), (300, 40)])
+def test_muon_puts_each_singular_value_through_its_polynomial(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape).double(), full_matrices=False)
+    values = torch.logspace(0, -4, 40).double()
+    result = muon.orthogonalized((left * values @ right).float())
+    values = values / values.norm()
+    a, b, c = muon.QUINTIC
+    for _ in range(muon.ITERATIONS):
+        values = a * values + b * values**3 + c * values**5
+    torch.testing.assert_close(result.double(), left * values @ right, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
 def test_the_schedule_is_torchs_and_then_stays_at_its_end(schedule):
     settings = LearnerConfig(lr=2, lr_schedule=schedule, lr_schedule_steps=8, final_lr_fraction=0.1)
