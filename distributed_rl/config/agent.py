@@ -192,10 +192,11 @@ def check_agent(
         _refuse_unused(learner, "learner.loss", "network.head=scalar")
     if network.head not in ("quantile", "iqn"):
         _refuse_unused(learner, "learner.quantile_", "network.head=quantile or iqn")
-    if network.has_atoms and clip_rewards is False and network.c51_min is None:
+    has_default_range = network.c51_min is None and not network.c51_widen
+    if network.has_atoms and clip_rewards is False and has_default_range:
         raise ValueError(
             f"network.head={network.head} with env.clip_rewards=false needs network.c51_min and "
-            "network.c51_max, since returns beyond them are cut off"
+            "network.c51_max, or network.c51_widen=true, since returns beyond them are cut off"
         )
     other_scale = {
         f"network.head={network.head}": network.head != "scalar",

@@ -47,6 +47,7 @@ def test_returns_beyond_the_default_range_are_learned(head, reward, widest):
         ({"games": "pong"}, False),
         ({"games": "CartPole-v1", "env.clip_rewards": True}, False),
         ({"games": "CartPole-v1", "network": {"c51_min": 0, "c51_max": 50}}, False),
+        ({"games": "pong", "env.clip_rewards": False, "network.c51_widen": True}, True),
     ],
 )
 def test_only_a_range_that_nothing_vouches_for_widens(settings, widens):
