@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -61,6 +62,8 @@ class _Guarded:
 def guarded(name: str) -> Iterator[None]:
     """Guards `sys.stdout` or `sys.stderr`. Results that a full disk cut short raise at the end."""
     before = getattr(sys, name)  # None if the shell closed it, as `2>&-` does
+    if isinstance(before, io.TextIOWrapper):  # we print ε, and read printed settings back as UTF-8
+        before.reconfigure(encoding="utf-8", errors=before.errors)
     stream = _Guarded(before or Path(os.devnull).open("w"))  # noqa: SIM115
     setattr(sys, name, stream)
     try:

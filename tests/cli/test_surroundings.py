@@ -56,6 +56,13 @@ def test_a_hangup_is_ignored_under_nohup():
         signal.signal(signal.SIGHUP, before)
 
 
+@pytest.mark.parametrize("encoding", ["ascii", "latin-1"])
+def test_output_is_utf_8_in_any_locale(encoding):
+    command = [*DRL, "train", "--wandb.project=café ε", "--print_config"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": encoding})
+    assert "project: café ε" in printed.decode()
+
+
 @pytest.mark.parametrize("arguments", ["--help", "train --help", "train --print_config"])
 def test_a_reader_that_has_gone_is_no_error(arguments, closed_pipe):
     done = subprocess.run([*DRL, *arguments.split()], stdout=closed_pipe, stderr=subprocess.PIPE)
