@@ -1,9 +1,12 @@
 """The product of a linear layer, by the faster of torch's two libraries on a CPU.
 
 Torch sends bfloat16 products to oneDNN and float32 ones to MKL, which runs at under half of
-oneDNN's speed on AMD's processors. The operator used here is the one that `torch.compile` calls.
+oneDNN's speed on AMD's processors, though it is the faster on Intel's. The operator used here is
+the one that `torch.compile` calls.
 """
 
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +15,8 @@ from torch.nn import functional
 
 from distributed_rl.agent.derived import kept_while_frozen
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available()
+IS_INTEL = sys.platform == "linux" and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
+PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and not IS_INTEL
 USUAL_BATCH = 32
 MIN_MULTIPLICATIONS = 2**20  # in smaller products, oneDNN's longer set-up is not won back
 
@@ -33,10 +37,11 @@ class Linear(nn.Linear):
 
 
 def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
-    if not inputs.is_cpu or inputs.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+    if not (PREFERS_ONEDNN and inputs.is_cpu):
         return False
+    is_float32 = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     is_large = inputs.numel() * len(weight) >= MIN_MULTIPLICATIONS
-    return is_large and HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
+    return is_float32 and is_large and bool(torch.backends.mkldnn.enabled)
 
 
 @kept_while_frozen
