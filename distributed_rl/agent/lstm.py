@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from distributed_rl.agent.linear import Linear, linear
 
 LONGEST_FIRST_MEMORY = 40  # in steps
+aten = torch.ops.aten
 
 
 class Lstm(nn.Module):
@@ -43,50 +44,51 @@ class Lstm(nn.Module):
 class _Unroll(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, gates: Tensor, weight: Tensor, kept: Tensor, state: Tensor
+        context: Any, from_inputs: Tensor, weight: Tensor, kept: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
         """c = f · c + i · g, and h = o · tanh(c)."""
-        gates = gates.clone()
-        units = state.shape[-1]
         weight = weight.detach() if weight.requires_grad else weight  # `linear` packs it once
+        units = state.shape[-1]
+        gates = torch.empty_like(from_inputs)
         # Each step's h and c: as it gets them, and as it leaves them.
-        before, after = gates.new_empty(2, len(gates), 2, *gates.shape[1:2], units)
-        last = state.transpose(0, 1)
-        for now, keep, old, new in zip(gates, kept, before, after, strict=True):
-            h, c = torch.mul(last, keep, out=old)
-            now += linear(h.to(weight.dtype), weight)
-            i, f, o = now[:, : 3 * units].sigmoid_().chunk(3, 1)
-            g = now[:, 3 * units :].tanh_()
-            new_h, new_c = last = new
-            torch.mul(f, c, out=new_c).addcmul_(i, g)
-            torch.tanh(new_c, out=new_h).mul_(o)
+        before, after = gates.new_empty(2, 2, *gates.shape[:2], units)
+        h, c = state.unbind(1)
+        # A view costs about as much as one of these small operations, unless all are made at once.
+        parts = (gates[..., : 3 * units], *gates.chunk(4, 2))
+        for step in zip(from_inputs, kept, gates, *parts, *before, *after, strict=True):
+            from_input, keep, gate, sigmoids, i, f, o, g, old_h, old_c, new_h, new_c = step
+            torch.mul(h, keep, out=old_h)
+            torch.mul(c, keep, out=old_c)
+            torch.add(from_input, linear(old_h.to(weight.dtype), weight), out=gate)
+            sigmoids.sigmoid_()
+            c = torch.mul(f, old_c, out=new_c).addcmul_(i, g.tanh_())
+            h = torch.tanh(c, out=new_h).mul_(o)
         context.save_for_backward(gates, weight, kept, before, after)
-        state = last.transpose(0, 1).clone()
+        state = torch.stack([h, c], 1)
         context.mark_non_differentiable(state)
-        return after[:, 0].clone(), state
+        return after[0].clone(), state
 
     @staticmethod
     def backward(context: Any, of_outputs: Tensor, _: Any) -> tuple[Tensor, Tensor, None, None]:
-        gates, weight, kept, before, after = context.saved_tensors
+        gates, weight, kept, (old_h, old_c), (_, new_c) = context.saved_tensors
         i, f, o, g = gates.chunk(4, 2)
-        squashed = after[:, 1].tanh()
-        # What each gate's input does to c, or for the output gate to h.
-        slopes = [
-            g * i * (1 - i),
-            before[:, 1] * f * (1 - f),
-            squashed * o * (1 - o),
-            i * (1 - g * g),
-        ]
-        of_gates = torch.cat(slopes, 2)
-        c_to_h = o * (1 - squashed**2)
-        c_to_next = f * kept
+        squashed = new_c.tanh()
+        # At first, what each gate's input does to c, or for the output gate to h.
+        of_gates = torch.empty_like(gates)
+        of_i, of_f, of_o, of_g = of_gates.chunk(4, 2)
+        aten.sigmoid_backward(g, i, grad_input=of_i)
+        aten.sigmoid_backward(old_c, f, grad_input=of_f)
+        aten.sigmoid_backward(squashed, o, grad_input=of_o)
+        aten.tanh_backward(i, g, grad_input=of_g)
+        c_to_h = aten.tanh_backward(o, squashed)
         transposed = weight.detach().T
-        of_h, of_c = torch.zeros_like(before[0])
-        for t in reversed(range(len(gates))):
-            of_h = of_h + of_outputs[t]
-            of_c = of_c.addcmul(of_h, c_to_h[t])
-            of_gate = of_gates[t].mul_(torch.cat([of_c, of_c, of_h, of_c], 1))
-            of_h = linear(of_gate.to(weight.dtype), transposed) * kept[t]
-            of_c = of_c * c_to_next[t]
-        left, right = (each.flatten(0, 1).to(weight.dtype).T for each in (of_gates, before[:, 0]))
-        return of_gates, linear(left, right), None, None
+        of_h, of_c = torch.zeros_like(old_h[0]), torch.zeros_like(old_c[0])
+        steps = list(zip(of_outputs, of_gates, c_to_h, f * kept, kept, strict=True))
+        for of_output, of_gate, to_h, to_next, keep in reversed(steps):
+            of_h += of_output
+            of_c.addcmul_(of_h, to_h)
+            of_gate.mul_(torch.cat([of_c, of_c, of_h, of_c], 1))
+            of_h = linear(of_gate.to(weight.dtype), transposed) * keep
+            of_c *= to_next
+        left, right = (each.flatten(0, 1).to(weight.dtype).T for each in (old_h, of_gates))
+        return of_gates, linear(left, right).T, None, None
