@@ -110,6 +110,8 @@ def useful_threads(config: Config, spec: Spec) -> float:
         return math.inf
     width = config.network.hidden_units(spec.pixels)
     inputs = spec.stack * spec.frame_bytes // 4
+    if config.network.has_memory:  # its four gates; the products of single steps are too small
+        inputs += 4 * width
     rows = config.learner.batch_size * (
         config.network.quantile_count if config.network.head == "iqn" else 1
     )

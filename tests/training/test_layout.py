@@ -6,7 +6,7 @@ import pytest
 from distributed_rl.envs.probe import StepCost
 from distributed_rl.envs.spec import Spec
 from distributed_rl.errors import InputError
-from distributed_rl.training.layout import LEARNER_GPU_SHARE, plan
+from distributed_rl.training.layout import LEARNER_GPU_SHARE, plan, useful_threads
 from distributed_rl.training.nodes import Node
 
 ATARI = Spec((1, 84, 84), 4, 18, atari=True)
@@ -143,3 +143,11 @@ def test_a_worker_is_given_time_for_its_slowest_tick(configure):
 def test_a_short_run_gets_few_enough_environments_for_a_hundred_rounds(configure, steps, envs):
     layout = plan(configure(total_steps=steps), ATARI, [GPU_HOST], local=True)
     assert sum(len(worker.games) for worker in layout.workers) == envs
+
+
+def test_an_lstm_gets_more_threads_only_if_it_is_wide(configure):
+    def threads(**network):
+        return useful_threads(configure(network=network, learner={"batch_size": 512}), VECTORS)
+
+    assert threads(hidden=256) == threads(hidden=128, memory="lstm") == 1
+    assert threads(hidden=256, memory="lstm") > 1
