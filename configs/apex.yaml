@@ -4,6 +4,7 @@
 total_steps: 500_000_000
 learner:
   batch_size: 512
+  n_step: 3
   target_period_updates: 2500
 exploration:
   kind: ladder

@@ -37,7 +37,7 @@ def _whole_sequences(given: Mapping[str, Any]) -> dict[str, Any]:
     return {"learner.batch_size": math.ceil(BATCH_SEQUENCES / count) * count * steps}
 
 
-def fit(given: Mapping[str, Any], has_images: bool) -> Config:
+def fit(given: Mapping[str, Any], has_images: bool, is_discrete: bool = False) -> Config:
     """`given` is by dotted key. What it sets is never changed."""
     asked = unfitted(given)
     values = _whole_sequences(given)
@@ -48,9 +48,11 @@ def fit(given: Mapping[str, Any], has_images: bool) -> Config:
             values["total_steps"] = steps
     small = _small_task(steps)
     is_small = not has_images and steps <= MAX_SMALL_TASK_STEPS
-    if asked.network.has_memory:
+    has_memory = asked.network.has_memory
+    values["learner.n_step"] = R2D2_N_STEP if has_memory else DEFAULTS["learner.n_step"]
+    if is_small and (has_memory or is_discrete):
         # A small task's replay keeps its first, random play, whose mistakes longer returns add up.
-        values["learner.n_step"] = 1 if is_small else R2D2_N_STEP
+        values["learner.n_step"] = 1
     if is_small:
         values |= schedules(steps) | small
     else:

@@ -37,6 +37,8 @@ class Spec:
     atari: bool
     parts: tuple[Part, ...] = ()
     """Empty for a frame that is one plain image or vector."""
+    discrete: bool = dataclasses.field(default=False, compare=False)
+    """Whether a frame is one `Discrete` state. To a network, that is a vector like any other."""
 
     def __str__(self) -> str:
         kind = "Atari frames" if self.atari else "frames" if self.pixels else "vectors"
@@ -114,7 +116,12 @@ def _describe_one(game: str, protocol: EnvConfig, like: Spec | None) -> Spec:
         is_stacked = gym.is_wrapped_in(env.env, gymnasium.wrappers.FrameStackObservation)
         stack = protocol.image_stack if is_one_image and not is_stacked else protocol.frame_stack
         return Spec(
-            shape, like.stack if like else stack or 1, len(env.actions), False, env.encoder.parts
+            shape,
+            like.stack if like else stack or 1,
+            len(env.actions),
+            atari=False,
+            parts=env.encoder.parts,
+            discrete=isinstance(env.env.observation_space, gymnasium.spaces.Discrete),
         )
 
 

@@ -83,7 +83,8 @@ def _fresh(given: dict[str, Any]) -> Config:
     if given.get("fork"):  # its parent's settings were fitted already
         return loading.build(Config, given)
     asked = fitting.unfitted(given)
-    return fitting.fit(given, has_images=describe(asked.games, asked.env).pixels)
+    spec = describe(asked.games, asked.env)
+    return fitting.fit(given, has_images=spec.pixels, is_discrete=spec.discrete)
 
 
 def _stored(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -10,6 +10,7 @@ from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.run_config import config_of_run
 
 CARTPOLE = {"games": "CartPole-v1"}
+CLIFF = {"games": "CliffWalking-v1"}
 
 
 def flat(config):
@@ -42,15 +43,16 @@ def test_what_is_given_is_kept_even_where_it_is_the_plain_default():
     assert config.replay.min_steps == 300
 
 
+def test_discrete_states_get_one_step_returns():
+    assert config_of_run([CLIFF]).learner.n_step == 1
+    assert config_of_run([CARTPOLE]).learner.n_step == 3
+
+
+@pytest.mark.parametrize("task", [CARTPOLE, CLIFF])
 @pytest.mark.parametrize("preset", ["classic", "rainbow", "strong"])
-def test_a_published_agent_keeps_its_update_rule_on_a_small_task(preset):
-    on_atari, on_cartpole = (
-        config_of_run([preset]).learner,
-        config_of_run([preset, CARTPOLE]).learner,
-    )
-    assert (
-        on_cartpole.model_copy(update={"lr_schedule_steps": on_atari.lr_schedule_steps}) == on_atari
-    )
+def test_a_published_agent_keeps_its_update_rule_on_a_small_task(preset, task):
+    on_atari, on_task = config_of_run([preset]).learner, config_of_run([preset, task]).learner
+    assert on_task.model_copy(update={"lr_schedule_steps": on_atari.lr_schedule_steps}) == on_atari
 
 
 def test_a_resume_with_more_steps_changes_no_fitted_setting(tmp_path):
@@ -66,6 +68,7 @@ def test_runs_that_differ_only_in_length_or_game_are_one_experiment(tmp_path):
         "short": short,
         "long": config_of_run([CARTPOLE, {"total_steps": 400_000}]),
         "pong": config_of_run([]),
+        "cliff": config_of_run([CLIFF]),
         "printed": config_of_run([short]),
         "edited": config_of_run([short, {"exploration.anneal_steps": 77}]),
     }
