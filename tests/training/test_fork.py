@@ -52,6 +52,7 @@ def test_a_fork_takes_everything_along_and_then_needs_its_parent_no_more(parent,
     before, history = contents(moved), RunFolder(moved).rows()
     changes = {"learner": {"gamma": 0.5, "n_step": 5}, "replay.samples_per_step": 4}
     command = {"fork": moved, "run_dir": tmp_path / "b", **changes}
+    command["checkpoint.period_minutes"] = 60  # after a slow start, one would replace the first
     result = train(command, total_steps=4800)
     assert contents(moved) == before
 
