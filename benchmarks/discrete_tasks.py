@@ -15,21 +15,17 @@ import numpy as np
 
 from benchmarks.processes import hardware, ours, result
 from distributed_rl import baseline, load_policy
+from distributed_rl.baselines.model import read_model
+from distributed_rl.baselines.planning import expected_return
 
 GAMES = ("CliffWalking-v1", "FrozenLake-v1")
 STEPS = 100_000
 
 
-def expected_return(run: str, game: str, time_limit: int) -> float:
-    policy, env = load_policy(run), gymnasium.make(game).unwrapped
-    outcomes = [env.P[state][policy(state)] for state in range(env.observation_space.n)]
-    values = np.zeros(len(outcomes))
-    for _ in range(time_limit):
-        values = [
-            sum(chance * (reward + (not ends) * values[to]) for chance, to, reward, ends in each)
-            for each in outcomes
-        ]
-    return float(env.initial_state_distrib @ values)
+def greedy_return(run: str, game: str, time_limit: int) -> float:
+    policy, model = load_policy(run), read_model(gymnasium.make(game), vouched=False)
+    actions = [policy(state) for state in range(model.states)]
+    return expected_return(model, np.eye(model.actions)[actions], time_limit)[0]
 
 
 def main() -> None:
@@ -47,7 +43,7 @@ def main() -> None:
                 task = (f"--games={game}", f"--total_steps={STEPS}", f"--seed={seed}", *further)
                 rest = ("--eval.period_steps=null", "--wandb.mode=disabled", f"--run_dir={run}")
                 result(ours("distributed_rl", "train", *task, *rest, "--json"))
-                score = expected_return(run, game, exact["max_episode_steps"])
+                score = greedy_return(run, game, exact["max_episode_steps"])
                 row = {"game": game, "seed": seed, "score": score, "optimum": optimum}
                 print(json.dumps(row), flush=True)
 
