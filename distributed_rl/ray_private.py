@@ -77,6 +77,12 @@ def without_api_server() -> contextlib.AbstractContextManager:
     return mock.patch("ray._private.node.Node.start_api_server")
 
 
+def without_monitors() -> contextlib.AbstractContextManager:
+    """One process forwards logs and one adds nodes. A local Ray needs neither, and both poll."""
+    idle = mock.DEFAULT
+    return mock.patch.multiple("ray._private.node.Node", start_log_monitor=idle, start_monitor=idle)
+
+
 def starting_processes_by(
     popen: Callable[..., subprocess.Popen[Any]],
 ) -> contextlib.AbstractContextManager:

@@ -129,6 +129,7 @@ def _start_local(stack: contextlib.ExitStack) -> None:
         mock.patch.dict(os.environ, LOCAL_ENVIRONMENT, RAY_TMPDIR=temp_folder),
         ray_private.on_loopback(),
         ray_private.without_api_server(),
+        ray_private.without_monitors(),
         ray_private.starting_processes_by(popen),
     ):
         ray.init(address="local", num_cpus=local_cpus(), include_dashboard=False, **_QUIET)
