@@ -6,6 +6,7 @@ Everything is first flattened to dotted keys, so that stacking is a dictionary u
 import functools
 import json
 import os
+import re
 from collections.abc import Collection, Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -20,6 +21,8 @@ from distributed_rl.config.fields import Role, Section
 from distributed_rl.errors import InputError, unknown
 
 MAX_FILE_BYTES = 1_000_000
+MISPLACED_NO_BREAK_SPACE = re.compile(rb"^ *(-|[\w.]+:)?\xc2\xa0", re.MULTILINE)
+"""As text that was copied from a web page has them."""
 KWARGS = "env.kwargs"
 """Any name may follow it, as in `env.kwargs.size`, and each stacks like a setting of its own."""
 WRAPPERS = "env.wrappers"
@@ -223,11 +226,15 @@ def read_file(model: type[Section], path: Path, is_stored: bool = False) -> dict
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes")
-        root = yaml.compose(data, yaml.BaseLoader)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes")
+    if not is_stored and (found := MISPLACED_NO_BREAK_SPACE.search(data)):
+        line = data.count(b"\n", 0, found.end()) + 1
+        raise InputError(f"{path}, line {line}: a no-break space stands where YAML needs a space")
+    try:
+        root = yaml.compose(data, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise _not_yaml(path, error) from None
 

@@ -99,6 +99,11 @@ class Tasks:
         players = sum(job.policy is not None for job in jobs)
         for job in jobs:
             episodes = list(job.episodes)
+            if job.policy and not job.policy.exists():
+                raise RunError(
+                    f"{job.policy} is gone: a run keeps only its latest checkpoints while it "
+                    "trains. Repeat the command, or evaluate a copy of the checkpoint."
+                )
             saved = ray.put(checkpoint.read(job.policy)) if job.policy else None
             known = registrations([episode.game for episode in episodes])
             count = min(math.ceil(cores / max(players, 1)), len(episodes))

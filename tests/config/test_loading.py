@@ -47,6 +47,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, data):
         ("learner: 3", "expected `name: value` lines for learner"),
         ("- pong", "expected `name: value`"),
         ("seed: {a: 1}", "seed takes a value"),
+        ("seed: 1\ngames:\u00a0pong", "line 2: a no-break space"),
+        ("learner:\n\u00a0\u00a0lr: 1", "line 2: a no-break space"),
         ("seed: [", "not valid YAML"),
         (b"\x80\xff", "not valid YAML"),
         ("seed: 1.5", "seed='1.5'.*integer"),

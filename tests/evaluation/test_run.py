@@ -232,6 +232,18 @@ def test_a_result_that_cannot_be_kept_is_still_returned(make_run, tmp_path):
     assert evaluate(alone, episodes=1, epsilon=0)["games"][SEEN]["mean"] == 3
 
 
+def test_a_checkpoint_that_is_pruned_before_its_turn_is_not_called_damaged(make_run, monkeypatch):
+    run, connect = make_run(games=SEEN, always=0), ray_session.connect
+
+    def prune_and_connect(address):
+        shutil.rmtree(find_checkpoint(run))
+        return connect(address)
+
+    monkeypatch.setattr(ray_session, "connect", prune_and_connect)
+    with pytest.raises(RunError, match="keeps only its latest checkpoints"):
+        evaluate(run, episodes=1)
+
+
 def test_a_bug_in_the_environment_is_named(make_run):
     with pytest.raises(RunError, match="TypeError"):
         evaluate(make_run(games=BROKEN, always=0), episodes=1)
