@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow check setup peers benchmark
+.PHONY: demo test test-docs test-slow newcomer check setup peers benchmark
 
 demo: setup
 	$(BIN)/drl train pong --total_steps=300000 --run_dir=runs/demo
@@ -12,6 +12,12 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -m 'not slow'
+
+test-docs: setup
+	$(BIN)/python -m pytest -m slow tests/test_docs.py
+
+newcomer:
+	.ci/newcomer
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow

@@ -18,10 +18,11 @@ torch.set_num_threads(1)  # more only slow the tests down on a busy machine
 
 @pytest.fixture(scope="module")
 def local_ray():
-    """One private Ray for a whole test file."""
+    """One private Ray for a whole test file, whose runs share their actors' processes."""
     from distributed_rl import ray_session  # the agent's tests run where Ray is not installed
+    from tests.reused_actors import reusing_actors
 
-    with ray_session.connect():
+    with ray_session.connect(), reusing_actors():
         yield
 
 

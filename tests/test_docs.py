@@ -19,6 +19,7 @@ import distributed_rl
 from distributed_rl import ray_session
 from distributed_rl.cli.main import main
 from distributed_rl.config.loading import to_flags
+from tests.reused_actors import reusing_actors
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -86,26 +87,26 @@ def on_a_budget(function, command, *arguments, **settings):
     return function(*arguments, **settings | budget(command, settings.get("total_steps")))
 
 
-@pytest.fixture
-def start_ray():
-    """A page's commands share one Ray, whose workers find modules in the folder it started in."""
-    with contextlib.ExitStack() as stack:
-        yield functools.cache(lambda: stack.enter_context(ray_session.connect()))
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The pages share one Ray, whose workers find modules in the folder that it started in."""
+    path = tmp_path_factory.mktemp("pages")
+    with contextlib.chdir(path), ray_session.connect(), reusing_actors():
+        yield path
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_what_a_page_shows_runs(page, tmp_path, monkeypatch, start_ray):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+def test_what_a_page_shows_runs(page, folder, tmp_path, monkeypatch):
+    for left_over in list(folder.iterdir()):
+        left_over.rename(tmp_path / left_over.name)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(folder)])
     monkeypatch.setenv("WANDB_MODE", "disabled")
     for command in "train", "sweep", "baseline":
         small = functools.partial(on_a_budget, getattr(distributed_rl, command), command)
         monkeypatch.setattr(distributed_rl, command, small)
     names = {}
     for not_run, language, text in BLOCK.findall(page.read_text()):
-        if language in ("sh", "python") and not not_run:
-            start_ray()
         if file := FILE_NAME.match(text):
             Path(file[1]).write_text(text)
         elif language == "sh":

@@ -83,7 +83,6 @@ def test_a_distributional_head_learns_the_mean_and_the_spread(network, settings)
 
 @pytest.mark.parametrize("head", ["scalar", "iqn"])
 @pytest.mark.parametrize("policy", ["online", "target"])
-@pytest.mark.long
 def test_munchausen_learns_its_known_fixed_point(head, policy):
     alpha, tau = 0.5, 0.5
     settings = {"munchausen_alpha": alpha, "munchausen_tau": tau, "munchausen_policy": policy}

@@ -94,7 +94,6 @@ def test_the_exit_status_stays_true_when_output_cannot_be_written(ending, status
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_closing_the_terminal_saves_a_damaged_run_that_has_a_long_tmpdir(tmp_path, read_back):
     run = RunFolder(tmp_path / "run")
     run.path.mkdir()
@@ -164,7 +163,6 @@ def test_a_run_outlasts_its_pipe_leaves_the_proxy_to_wandb_and_dies_whole(tmp_pa
 
 @pytest.mark.slow
 @on_linux
-@pytest.mark.long
 def test_a_sweep_saves_on_a_hangup_and_takes_its_runs_along_when_killed(tmp_path, closed_pipe):
     command = [*DRL, "sweep", *ENDLESS, f"--run_dir={tmp_path}", "--wandb.mode=disabled", "--json"]
     run = tmp_path / "CartPole-v1,seed=0"

@@ -113,9 +113,8 @@ def test_help_loads_nothing_heavy(command):
     assert f"drl {command}" in done.stdout and not imported & {"torch", "ray", "wandb", "numba"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long)]
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
 )
 def test_a_run_stays_on_loopback_and_a_signal_checkpoints_it(tmp_path, number):
     arguments = ["pong", "debug", "--total_steps=1e7", "--workers.envs=2", "--json"]

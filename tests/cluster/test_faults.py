@@ -47,7 +47,6 @@ def test_the_cluster_listens_on_loopback_alone(cluster):
     assert hosts == {"127.0.0.1"}
 
 
-@pytest.mark.long
 def test_learning_goes_on_through_kills_and_each_is_logged_and_counted_once(cluster, run_dir):
     result = chaos(cluster, run_dir, kills=4, goal=60, seed=0)  # random play scores 22
     assert result["kills"] == {"worker": 1, "shard": 1, "learner": 1, "node": 1}
@@ -56,7 +55,6 @@ def test_learning_goes_on_through_kills_and_each_is_logged_and_counted_once(clus
     assert result["exit_status"] == 128 + signal.SIGTERM
 
 
-@pytest.mark.long
 def test_a_killed_driver_is_resumed_to_the_end(cluster, run_dir):
     result = driver_kills(cluster, run_dir, kills=1, seed=0)
     assert result["checkpoint_after_each_kill"][0] > 0
@@ -65,7 +63,6 @@ def test_a_killed_driver_is_resumed_to_the_end(cluster, run_dir):
     assert not result["replay_was_refilled"]
 
 
-@pytest.mark.long
 def test_workers_wait_for_a_stalled_shard_or_learner_and_nothing_piles_up(cluster, run_dir):
     for result in stalls(cluster, run_dir, seconds=1).values():
         assert result["steps_played"] <= 10 * 4 * 32  # rollouts, of which it plays 10 a second
@@ -112,7 +109,7 @@ def test_a_rollout_and_its_updates_cost_the_coordinator_a_few_calls(watched_run)
     assert 2 < measured["calls_per_second"] / measured["rollouts_per_second"] < 4
 
 
-@pytest.mark.parametrize("placement", [pytest.param("learner", marks=pytest.mark.long), "actors"])
+@pytest.mark.parametrize("placement", ["learner", "actors"])
 def test_two_learners_on_two_nodes_survive_the_loss_of_one(cluster, run_dir, placement):
     settings = ("--learner.count=2", f"--replay.placement={placement}", "--replay.shards=2")
     often = "--checkpoint.period_minutes=0.01"
@@ -146,7 +143,6 @@ def test_a_sweep_gives_each_run_a_node_for_its_learner_and_its_worker(cluster, r
             sweep.terminate()
 
 
-@pytest.mark.long
 def test_a_late_node_gets_a_worker_and_a_hung_worker_is_replaced(cluster, run_dir):
     settings = ("--cluster.call_timeout_seconds=4", "--workers.threads=2")
     with cluster.train(run_dir, *CARTPOLE, *settings) as driver:

@@ -189,7 +189,6 @@ def test_only_a_run_that_is_over_loses_its_replay(configure, counters, is_kept):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_ctrl_c_checkpoints_and_the_next_sweep_finishes_what_is_missing(tmp_path, capsys):
     run = RunFolder(tmp_path / "s" / "Acrobot-v1,seed=0")
     good = ["sweep", "debug", "--run_dir=s", "--json", "--games=Acrobot-v1", "--parallel=1"]

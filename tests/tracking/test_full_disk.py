@@ -42,7 +42,6 @@ def test_every_row_reaches_wandb_after_spells_of_a_full_disk(
 
 @pytest.mark.slow
 @pytest.mark.skipif(not RESUMES_OFFLINE, reason="the last part replaces the others")
-@pytest.mark.long
 def test_a_part_that_ends_within_a_record_does_not_block_the_sync(tmp_path, request):
     (path := tmp_path / "run").mkdir()
     with Tracker(RunFolder(path), Config(), [], "train") as tracker:

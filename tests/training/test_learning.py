@@ -47,7 +47,6 @@ def test_it_reaches_the_exact_q_of_a_small_mdp_with_a_time_limit(tmp_path, varia
     np.testing.assert_allclose(q, exact, atol=0.05)
 
 
-@pytest.mark.long
 def test_it_solves_cartpole(tmp_path):
     result = train(
         "dqn",
@@ -63,7 +62,6 @@ def test_it_solves_cartpole(tmp_path):
     assert result.stopped_by == "stop_at_return" and result.recent_return >= 475
 
 
-@pytest.mark.long
 def test_the_cnn_solves_a_task_that_needs_two_frames(tmp_path):
     result = train(
         "dqn",

@@ -28,7 +28,6 @@ def test_it_recalls_a_sign_across_a_resume(local_ray, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_two_learners_recall_it_from_shard_actors(local_ray, tmp_path):
     layout = {"learner.count": 2, "replay.placement": "actors"}
     result = train("r2d2", CHAIN, layout, total_steps=8000, run_dir=tmp_path)

@@ -16,7 +16,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 QUIET = {"wandb.mode": "disabled", "network.hidden": 16}
 
 
-@pytest.mark.long
 def test_a_notebook_s_flaky_environment_in_parts_trains_resumes_and_is_scored(tmp_path, caplog):
     class Mine(own_envs.Robot):
         steps = 0
@@ -46,7 +45,6 @@ def test_a_notebook_s_flaky_environment_in_parts_trains_resumes_and_is_scored(tm
     assert load_policy(tmp_path)(Mine().reset()[0]) in Mine.action_space
 
 
-@pytest.mark.long
 def test_a_bad_reward_is_named_and_what_was_learned_is_saved_and_transfers(tmp_path):
     expected = r"(?s)of an episode, .*Spoils gave a reward of nan.*last good checkpoint is"
     with pytest.raises(RunError, match=expected):

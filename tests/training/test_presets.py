@@ -43,14 +43,10 @@ def greedy_score(path, episodes=100):
     ("preset", "changes"),
     [
         ("dqn", {}),
-        pytest.param("classic", {}, marks=pytest.mark.long),
-        pytest.param("rainbow", {}, marks=pytest.mark.long),
-        pytest.param("strong", {"network.impala_width": 1}, marks=pytest.mark.long),
-        pytest.param(
-            "dqn",
-            {"network.trunk": "tests.agent.examples:SmallConvolution"},
-            marks=pytest.mark.long,
-        ),
+        ("classic", {}),
+        ("rainbow", {}),
+        ("strong", {"network.impala_width": 1}),
+        ("dqn", {"network.trunk": "tests.agent.examples:SmallConvolution"}),
     ],
     ids=["dqn", "classic", "rainbow", "strong", "own_trunk"],
 )

@@ -192,10 +192,7 @@ def test_a_run_too_short_for_an_update_is_refused(tmp_path):
     "layout",
     [
         {"replay.shards": 2},
-        pytest.param(
-            {"games": "pong", "total_steps": 2600, "workers.envs": 2, "replay.samples_per_step": 4},
-            marks=pytest.mark.long,
-        ),
+        {"games": "pong", "total_steps": 2600, "workers.envs": 2, "replay.samples_per_step": 4},
     ],
     ids=["shard-actors", "atari"],
 )
