@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -36,6 +36,7 @@ LOOPBACK = "127.0.0.1,localhost,::1"
 MAX_TEMP_PATH_BYTES = 35
 MIN_TEMP_FREE_BYTES = 16e6
 SPARE_TEMP_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
+ENDING_SECONDS = 0.25  # what a task takes to end after its last result, on a busy machine
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -75,6 +76,17 @@ def connect(address: str | None = None) -> Iterator[None]:
         finally:
             ray.shutdown()
             _restore_sigterm(on_sigterm)
+
+
+def cancel(tasks: Sequence[Any], force: bool = False) -> None:
+    """Cancels those of the tasks that are not ending by themselves.
+
+    Ray aborts the whole process if a cancel arrives just as its task ends, and the moment after
+    a task's error is when both are likely.
+    """
+    if tasks:
+        for task in ray.wait(list(tasks), num_returns=len(tasks), timeout=ENDING_SECONDS)[1]:
+            ray.cancel(task, force=force)
 
 
 @contextlib.contextmanager

@@ -46,7 +46,7 @@ def run_jobs(setup: TrialSetup, jobs: list[TrialJob]) -> Iterator[TrialResult]:
 
 
 def _run_on_ray(setup: TrialSetup, jobs: list[TrialJob]) -> Iterator[TrialResult]:
-    from distributed_rl.ray_session import connect, ray
+    from distributed_rl.ray_session import cancel, connect, ray
 
     with connect(setup.config.address):
         cpus = int(ray.cluster_resources().get("CPU", 0))
@@ -68,8 +68,7 @@ def _run_on_ray(setup: TrialSetup, jobs: list[TrialJob]) -> Iterator[TrialResult
         except ray.exceptions.RayError as error:
             raise RunError(f"a baseline task was lost: {error}") from error
         finally:
-            for call in pending:
-                ray.cancel(call)
+            cancel(pending)
 
 
 def run_batch(packed: bytes, jobs: list[TrialJob]) -> list[TrialResult]:

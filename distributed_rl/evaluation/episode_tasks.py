@@ -12,7 +12,7 @@ import gymnasium
 from distributed_rl.errors import InputError, RunError
 from distributed_rl.evaluation.play import Episode, Outcome, Rules, play
 from distributed_rl.games import registrations
-from distributed_rl.ray_session import ray
+from distributed_rl.ray_session import cancel, ray
 from distributed_rl.runs import checkpoint
 from distributed_rl.runs.checkpoint import Checkpoint
 
@@ -79,8 +79,8 @@ class Tasks:
         return count
 
     def close(self) -> None:
-        while self._running:
-            ray.cancel(self._running.popitem()[0], force=True)
+        cancel([stream.completed() for stream in self._running], force=True)
+        self._running.clear()
 
     def _submit(self) -> None:
         for job, arguments in itertools.islice(self._waiting, self._limit - len(self._running)):
@@ -99,11 +99,6 @@ class Tasks:
         players = sum(job.policy is not None for job in jobs)
         for job in jobs:
             episodes = list(job.episodes)
-            if job.policy and not job.policy.exists():
-                raise RunError(
-                    f"{job.policy} is gone: a run keeps only its latest checkpoints while it "
-                    "trains. Repeat the command, or evaluate a copy of the checkpoint."
-                )
             saved = ray.put(checkpoint.read(job.policy)) if job.policy else None
             known = registrations([episode.game for episode in episodes])
             count = min(math.ceil(cores / max(players, 1)), len(episodes))

@@ -209,7 +209,7 @@ def read_arrays(path: Path, sha256: str) -> Arrays:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise DamagedError(f"{path} is damaged: {error.strerror}") from None
+        raise _unreadable(path, error) from None
     if hashlib.sha256(data).hexdigest() != sha256:
         raise DamagedError(f"{path} is damaged: its contents do not match their hash")
     return safetensors.numpy.load(data)
@@ -220,7 +220,7 @@ def read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
     except OSError as error:
-        raise DamagedError(f"{path} is damaged: {error.strerror}") from None
+        raise _unreadable(path, error) from None
     except (ValueError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: {error}") from None
     version = record.get("format_version") if isinstance(record, dict) else None
@@ -228,6 +228,15 @@ def read_record(path: Path) -> dict[str, Any]:
         raise DamagedError(f"{path} is damaged: it gives no format_version")
     migration.refuse_newer(version, path)
     return record
+
+
+def _unreadable(path: Path, error: OSError) -> DamagedError:
+    if path.parent.exists():
+        return DamagedError(f"{path} is damaged: {error.strerror}")
+    return DamagedError(
+        f"{path.parent} is gone: a run keeps only its latest checkpoints while it trains. "
+        "Repeat the command, or give it a copy of the checkpoint."
+    )
 
 
 _adapter: Callable[[type], pydantic.TypeAdapter] = functools.cache(pydantic.TypeAdapter)

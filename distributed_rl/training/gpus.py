@@ -9,6 +9,7 @@ import torch
 from distributed_rl.config.training import Config
 from distributed_rl.errors import InputError
 from distributed_rl.gpu_check import GpuCheck, check_gpu
+from distributed_rl.ray_session import cancel
 from distributed_rl.training.nodes import Node
 
 logger = logging.getLogger(__name__)
@@ -45,8 +46,7 @@ def _check_gpus(nodes: list[Node], timeout: float) -> dict[str, GpuCheck]:
         task.options(label_selector={"ray.io/node-id": node.id}).remote(): node.id for node in nodes
     }
     ready, late = ray.wait(list(answers), num_returns=len(answers), timeout=timeout)
-    for answer in late:
-        ray.cancel(answer)
+    cancel(late)
     return {answers[answer]: ray.get(answer) for answer in ready}
 
 

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import signal
+import time
 
 import ale_py
 import gymnasium
@@ -240,7 +241,7 @@ def test_a_checkpoint_that_is_pruned_before_its_turn_is_not_called_damaged(make_
         return connect(address)
 
     monkeypatch.setattr(ray_session, "connect", prune_and_connect)
-    with pytest.raises(RunError, match="keeps only its latest checkpoints"):
+    with pytest.raises(InputError, match="keeps only its latest checkpoints"):
         evaluate(run, episodes=1)
 
 
@@ -249,6 +250,31 @@ def test_a_bug_in_the_environment_is_named(make_run):
         evaluate(make_run(games=BROKEN, always=0), episodes=1)
     with pytest.raises(InputError, match="reward of nan"):
         evaluate(make_run(games=paying("Nan-v0", "nan"), always=0), episodes=1)
+
+
+def test_cancelling_spares_a_task_that_has_just_failed_and_ends_one_that_hangs():
+    """Without the first, Ray aborts this process within some tens of turns."""
+    ray = ray_session.ray
+
+    @ray.remote
+    def fail_after(seconds):
+        yield
+        time.sleep(seconds)
+        raise ValueError
+
+    for delay in np.linspace(0, 0.002, 200):
+        stream = fail_after.remote(0)
+        ray.get(next(stream))
+        with pytest.raises(ValueError):
+            ray.get(next(stream))
+        time.sleep(delay)
+        ray_session.cancel([stream.completed()])
+
+    stream = fail_after.remote(1000)
+    ray.get(next(stream))
+    ray_session.cancel([stream.completed()], force=True)
+    with pytest.raises((ray.exceptions.TaskCancelledError, ray.exceptions.WorkerCrashedError)):
+        ray.get(stream.completed(), timeout=60)
 
 
 def periodic(make_run, steps, **settings):
