@@ -19,10 +19,9 @@ torch.set_num_threads(1)  # more only slow the tests down on a busy machine
 @pytest.fixture(scope="module")
 def local_ray():
     """One private Ray for a whole test file, whose runs share their actors' processes."""
-    from distributed_rl import ray_session  # the agent's tests run where Ray is not installed
-    from tests.reused_actors import reusing_actors
+    from tests.reused_actors import ray_reusing_actors  # the agent's tests run without Ray
 
-    with ray_session.connect(), reusing_actors():
+    with ray_reusing_actors():
         yield
 
 

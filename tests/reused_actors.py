@@ -1,6 +1,8 @@
 """Hands a finished run's actors on to the next, since most of a short run is their import of torch.
 
-An actor keeps nothing that `build` does not replace, so the next run cannot tell.
+`build` replaces all that an actor holds. What belongs to the process stays: imported modules,
+Gymnasium's registry and torch's deterministic mode. These actors reserve no CPU, so a test of
+placement or of a fresh process needs a Ray of its own.
 """
 
 import collections
@@ -10,13 +12,15 @@ from unittest import mock
 
 import ray
 
+from distributed_rl import ray_session
 from distributed_rl.training.ray_fleet import RayFleet
 
 ANSWER_SECONDS = 2
 
 
 @contextlib.contextmanager
-def reusing_actors():
+def ray_reusing_actors():
+    """A private Ray for the length of the block."""
     idle = collections.defaultdict(list)
     start, close = RayFleet.start, RayFleet.close
 
@@ -39,5 +43,6 @@ def reusing_actors():
                     idle[actor.kind].append(fleet._handles.pop(actor))
         close(fleet)
 
-    with mock.patch.multiple(RayFleet, start=start_or_reuse, close=keep_and_close):
+    reuse = mock.patch.multiple(RayFleet, start=start_or_reuse, close=keep_and_close)
+    with ray_session.connect(), reuse:
         yield

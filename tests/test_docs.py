@@ -16,10 +16,9 @@ from pathlib import Path
 import pytest
 
 import distributed_rl
-from distributed_rl import ray_session
 from distributed_rl.cli.main import main
 from distributed_rl.config.loading import to_flags
-from tests.reused_actors import reusing_actors
+from tests.reused_actors import ray_reusing_actors
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -91,7 +90,7 @@ def on_a_budget(function, command, *arguments, **settings):
 def folder(tmp_path_factory):
     """The pages share one Ray, whose workers find modules in the folder that it started in."""
     path = tmp_path_factory.mktemp("pages")
-    with contextlib.chdir(path), ray_session.connect(), reusing_actors():
+    with contextlib.chdir(path), ray_reusing_actors():
         yield path
 
 

@@ -16,6 +16,7 @@ def s3():
         patch.setenv("AWS_SECRET_ACCESS_KEY", uuid.uuid4().hex)
         patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("MOTO_IAM_LOAD_MANAGED_POLICIES", "true")  # read at a process's first request
         patch.setenv("NO_PROXY", "127.0.0.1")
         for name in "AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3":
             patch.delenv(name, raising=False)

@@ -68,7 +68,6 @@ def hosts(s3, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("MOTO_IAM_LOAD_MANAGED_POLICIES", "true")
         patch.setattr("tempfile.tempdir", str(home))
         patch.setattr("time.sleep", lambda seconds: None)  # it gives AWS 15 s to make a role
         text = (FOLDER / "aws.yaml").read_text()
