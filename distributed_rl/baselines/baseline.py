@@ -1,5 +1,6 @@
 """`baseline()`: from settings to a finished run folder."""
 
+import contextlib
 import json
 import logging
 import os
@@ -12,10 +13,10 @@ from rich.progress import track
 from distributed_rl.baselines import trial_summary
 from distributed_rl.baselines.baseline_config import BaselineConfig, Variant, load_baseline_config
 from distributed_rl.baselines.features import KINDS_WITH_RANGE
+from distributed_rl.baselines.saved_trials import TRIALS_FOLDER, resume_jobs
 from distributed_rl.baselines.trial import TrialResult
 from distributed_rl.baselines.trial_setup import TrialSetup, make_setup
 from distributed_rl.baselines.trial_summary import Result
-from distributed_rl.baselines.trial_tasks import run_jobs
 from distributed_rl.config import loading
 from distributed_rl.errors import InputError
 from distributed_rl.runs import files
@@ -42,7 +43,7 @@ def baseline(*sources: loading.Source, **settings: Any) -> Result:
     folder = RunFolder(config.run_dir) if config.run_dir else RunFolder.fresh(config.env)
     with folder.lock():
         _refuse_another_run(folder, config)
-        figures, rows = measure(setup)
+        figures, rows = measure(setup, folder)
         states = setup.points[setup.shown]
         document = {
             "env": config.env,
@@ -56,6 +57,7 @@ def baseline(*sources: loading.Source, **settings: Any) -> Result:
         folder.write_config(config)
         files.write_text(folder.path / "results.json", json.dumps(document))
         files.write_text(folder.metrics_file, "".join(json.dumps(row) + "\n" for row in rows))
+        files.remove(folder.path / TRIALS_FOLDER)
         with Tracker(folder, config) as tracker:
             for row in rows:
                 tracker.log(row)
@@ -66,7 +68,7 @@ def baseline(*sources: loading.Source, **settings: Any) -> Result:
     return document
 
 
-def measure(setup: TrialSetup) -> tuple[Result, list[Result]]:
+def measure(setup: TrialSetup, folder: RunFolder) -> tuple[Result, list[Result]]:
     """Each variant's figures, and the rows of all their curves."""
     variants = setup.variants
     planners = [variant for variant in variants if variant.algorithm.method == "plan"]
@@ -81,10 +83,10 @@ def measure(setup: TrialSetup) -> tuple[Result, list[Result]]:
     trials: dict[Variant, list[TrialResult]] = {variant: [] for variant, _ in jobs}
     console = Console(stderr=True)
     quiet = not console.is_terminal
-    running = run_jobs(setup, jobs)
-    progress = track(running, "runs", len(jobs), console=console, transient=True, disable=quiet)
-    for (variant, _), result in zip(jobs, progress, strict=True):
-        trials[variant].append(result)
+    with contextlib.closing(resume_jobs(folder, setup, jobs)) as running:
+        progress = track(running, "runs", len(jobs), console=console, transient=True, disable=quiet)
+        for (variant, _), result in zip(jobs, progress, strict=True):
+            trials[variant].append(result)
     rows = []
     for variant, results in trials.items():
         figures[variant.label] = trial_summary.summarise(setup, variant, results)

@@ -4,6 +4,7 @@ from distributed_rl.baselines.baseline import measure
 from distributed_rl.baselines.baseline_config import load_baseline_config
 from distributed_rl.baselines.trial import Trial
 from distributed_rl.baselines.trial_setup import make_setup
+from distributed_rl.runs.folder import RunFolder
 from tests.baselines import toy_envs  # noqa: F401  (registers them)
 
 
@@ -15,9 +16,14 @@ def trial_setup():
 
 
 @pytest.fixture
-def figures(trial_setup):
-    """Each variant's results, with no run folder."""
-    return lambda *names, **settings: measure(trial_setup(*names, **settings))[0]
+def figures(trial_setup, tmp_path_factory):
+    """Each variant's results."""
+
+    def figures_of(*names, **settings):
+        folder = RunFolder(tmp_path_factory.mktemp("baseline"))
+        return measure(trial_setup(*names, **settings), folder)[0]
+
+    return figures_of
 
 
 @pytest.fixture
