@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from distributed_rl.config.env import EnvConfig
 from distributed_rl.intervals import Estimate
 from distributed_rl.results.statistics import MEASURES
-from distributed_rl.results.summary import GROUPS, SUCCESS, Document, span
+from distributed_rl.results.summary import GROUPS, SUCCESS, Document, describe_arguments, span
 from distributed_rl.tables import Table
 
 Summaries = dict[str, Document]
@@ -28,35 +28,48 @@ def overview(summaries: Summaries) -> Table:
     rows = []
     for label, summary in summaries.items():
         played = summary["games"].values()
-        steps = span(game["step"] for game in played)
-        seeds = span(len(game["run_means"]) for game in played)
-        episodes = span(len(game["returns"]) // len(game["run_means"]) for game in played)
+        steps = _count({game["step"] for game in played})
+        seeds = _count({len(game["run_means"]) for game in played})
+        episodes = _count({len(game["returns"]) // len(game["run_means"]) for game in played})
         rows.append([label, steps, len(played), seeds, episodes])
     header = ["Experiment", "Step", "Games", "Seeds", "Episodes"]
     return Table("experiments", "What was evaluated. Episodes are of each seed.", header, rows)
 
 
+def _count(counts: set[int]) -> int | str:
+    """A number where there is one, so that a spreadsheet gets a number."""
+    return span(counts) if len(counts) > 1 else min(counts)
+
+
+def _task_suffixes(summaries: Summaries) -> dict[str, str]:
+    """By experiment: what follows a game's name, if not all played it with the same arguments."""
+    tasks = {label: describe_arguments(each["protocol"]) for label, each in summaries.items()}
+    differ = len(set(tasks.values())) > 1
+    return {label: f" ({task})" if task and differ else "" for label, task in tasks.items()}
+
+
 def by_game(summaries: Summaries) -> Iterator[Table]:
     """A row for each game and a column for each experiment."""
+    suffixes = _task_suffixes(summaries)
     for group, held_out in GROUPS.items():
         cells: dict[str, Summaries] = {}
         for label, summary in summaries.items():
             for figures in summary["games"].values():
                 if figures["held_out"] == held_out:
-                    cells.setdefault(figures["game"], {})[label] = figures
+                    cells.setdefault(figures["game"] + suffixes[label], {})[label] = figures
+        labels = [label for label in summaries if any(label in row for row in cells.values())]
         is_rated = len(summaries) == 1 and group in next(iter(summaries.values()))["aggregate"]
         has_random = any(each["random"] for row in cells.values() for each in row.values())
-        header = [TITLES[group], *summaries]
+        header = [TITLES[group], *labels]
         if has_random:
             header.append("Random")
         if is_rated:
             header.append("Human-normalised")
         rows = []
         for game, by_label in cells.items():
-            row = [game, *(score(by_label.get(label)) for label in summaries)]
-            if has_random:  # it has one value only if all played the same episodes
-                randoms = {each["random"]["mean"] for each in by_label.values() if each["random"]}
-                row.append(Estimate(randoms.pop() if len(randoms) == 1 else None))
+            row = [game, *(score(by_label.get(label)) for label in labels)]
+            if has_random:
+                row.append(_random(by_label, summaries))
             if is_rated:
                 row += [normalized(figures) for figures in by_label.values()]
             rows.append(row)
@@ -64,15 +77,26 @@ def by_game(summaries: Summaries) -> Iterator[Table]:
             yield Table(f"games-{group}", "Mean raw score.", header, rows)
 
 
+def _random(by_label: Summaries, summaries: Summaries) -> Estimate:
+    """One game's score of random play, if there is one that holds for every experiment."""
+    protocols = {label: describe_protocol(summaries[label]["protocol"]) for label in by_label}
+    means = {label: each["random"]["mean"] for label, each in by_label.items() if each["random"]}
+    covers_all = {protocols[label] for label in means} == set(protocols.values())
+    values = set(means.values())
+    return Estimate(values.pop() if covers_all and len(values) == 1 else None)
+
+
 def info(summaries: Summaries) -> Iterator[Table]:
     """A row for each of each game's own numbers, and a column for each experiment."""
     cells: dict[tuple[str, str], dict[str, Estimate]] = {}
+    suffixes = _task_suffixes(summaries)
     for label, summary in summaries.items():
         for each in summary["games"].values():
-            game = f"{each['game']} (held out)" if each["held_out"] else each["game"]
+            game = each["game"] + suffixes[label] + (" (held out)" if each["held_out"] else "")
             for key, mean in each.get("info", {}).items():
                 has_one_seed = len(each["runs"]) == 1
-                estimate = Estimate(mean, each["info_intervals"][key], has_one_seed, style=",.4g")
+                style = ".3f" if key == SUCCESS else ",.4g"
+                estimate = Estimate(mean, each["info_intervals"][key], has_one_seed, style)
                 name = "success rate" if key == SUCCESS else f"info/{key}"
                 cells.setdefault((game, name), {})[label] = estimate
     rows = [
@@ -168,7 +192,6 @@ def describe_protocol(protocol: Document) -> str:
         standard = EnvConfig().max_frames
         if protocol["max_frames"] != standard:
             text += f". The human and random references had a cap of {standard:,} frames"
-    for key in "kwargs", "wrappers":
-        if key in protocol:
-            text += f"; env.{key}={protocol[key]}"
+    if arguments := describe_arguments(protocol):
+        text += f"; {arguments}"
     return f"{text}."

@@ -36,6 +36,16 @@ def mean_interval(values: Sequence[float]) -> list[float] | None:
     return interval(np.array(values, float))[1:].tolist() if len(set(values)) > 1 else None
 
 
+def rate_interval(values: Sequence[float], are_episodes: bool) -> list[float] | None:
+    """Within 0 and 1: Wilson's interval over episodes, or Student's over the seeds' rates."""
+    if not 0 <= min(values) <= max(values) <= 1:
+        return mean_interval(values)
+    if are_episodes:
+        return _wilson(float(np.mean(values)), len(values)).clip(0, 1).tolist()
+    ends = mean_interval(values)
+    return ends and np.clip(ends, 0, 1).tolist()
+
+
 class _Strata:
     """Runs, grouped by the games that they played. The bootstrap redraws each group on its own.
 
@@ -171,13 +181,17 @@ def _share(samples: Sequence[_Strata], statistic: Callable[..., np.ndarray]) -> 
     rows = [each for sample in samples for each in sample.rows]
     value = statistic(rows)
     count = min(len(sample.sizes) * sample.sizes.min() for sample in samples)
-    prior = student(np.inf) ** 2 / count
-    half = np.sqrt(prior * value * (1 - value) + prior**2 / 4)
-    ends = np.array([value + prior / 2 - half, value + prior / 2 + half]) / (1 + prior)
+    ends = _wilson(value, count)
     if all(sample.are_enough for sample in samples):
         low, high = _bootstrap(rows, statistic).confidence_interval
         ends = np.where(low < high, [low, high], ends)
     return np.array([value, *ends.clip(0, 1)])
+
+
+def _wilson(share: float | np.ndarray, count: int) -> np.ndarray:
+    prior = student(np.inf) ** 2 / count
+    half = np.sqrt(prior * share * (1 - share) + prior**2 / 4)
+    return np.array([share + prior / 2 - half, share + prior / 2 + half]) / (1 + prior)
 
 
 def _unless_empty(low: float, high: float) -> list[float] | None:

@@ -65,17 +65,18 @@ def compare(by_label: dict[str, list[Score]]) -> Document:
     pairs = list(itertools.combinations(by_label, 2))
     if len(by_label) > MOST_IN_PAIRS:
         pairs = pairs[: len(by_label) - 1]
+    experiments = {label: summarise(scores) for label, scores in by_label.items()}
+    tasks = {label: describe_arguments(each["protocol"]) for label, each in experiments.items()}
     improvement = []
     for (group, held_out), (first, second) in itertools.product(GROUPS.items(), pairs):
         ours = [score for score in by_label[second] if score.series.held_out == held_out]
         theirs = [score for score in by_label[first] if score.series.held_out == held_out]
         shared = {score.series.game for score in ours} & {score.series.game for score in theirs}
-        if shared:
+        if shared and tasks[first] == tasks[second]:
             our_runs = as_runs(score for score in ours if score.series.game in shared)
             their_runs = as_runs(score for score in theirs if score.series.game in shared)
             pair = {"experiment": second, "over": first, "group": group, "games": len(shared)}
             improvement.append(pair | statistics.improvement(our_runs, their_runs))
-    experiments = {label: summarise(scores) for label, scores in by_label.items()}
     return {"experiments": experiments, "improvement": improvement}
 
 
@@ -132,6 +133,12 @@ def normalized(scores: Iterable[Score]) -> list[Score]:
     return list(found.values())
 
 
+def describe_arguments(protocol: Document) -> str:
+    """With other arguments an environment is another task, whose scores are on another scale."""
+    keys = [key for key in ("kwargs", "wrappers") if key in protocol]
+    return "; ".join(f"env.{key}={protocol[key]}" for key in keys)
+
+
 def span(counts: Iterable[int]) -> str:
     low, *others = sorted(set(counts))
     return f"{low:,}–{others[-1]:,}" if others else f"{low:,}"
@@ -182,11 +189,11 @@ def _info(seeds: Sequence[Score]) -> Document:
         by_key[SUCCESS] += [[0]] * (len(seeds) - len(by_key[SUCCESS]))
     means = {key: [float(np.mean(given)) for given in by_key[key]] for key in sorted(by_key)}
     found: Document = {"info": {key: float(np.mean(each)) for key, each in means.items()}}
-    found["info_intervals"] = {
-        key: statistics.mean_interval(each if len(seeds) > 1 else by_key[key][0])
-        for key, each in means.items()
-    }
+    samples = means if len(seeds) > 1 else {key: by_key[key][0] for key in means}
+    intervals = {key: statistics.mean_interval(each) for key, each in samples.items()}
+    found["info_intervals"] = intervals
     if SUCCESS in means:
+        intervals[SUCCESS] = statistics.rate_interval(samples[SUCCESS], len(seeds) == 1)
         found["success_rate"] = found["info"][SUCCESS]
     return found if means else {}
 

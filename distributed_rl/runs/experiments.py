@@ -109,5 +109,8 @@ def _label(differing: dict[str, str], runs: list[Path], names: dict[Path, str]) 
         separators = "/," if ",seed=" in name else "/,_-"  # a sweep's names are comma lists
         words = [re.split(f"(?=[{separators}])", names[run]) for run in runs]
         shared = [word for word in words[0] if all(word in others for others in words)]
-        name = re.sub(r",seed=\d+", "", "".join(shared)).strip("/,_-") or runs[0].parent.name
+        name = re.sub(r",seed=\d+", "", "".join(shared)).strip("/,_-")
+        if not name and differing:  # the folder above them holds other experiments too
+            name = " + ".join(dict.fromkeys(Path(names[run]).parts[0] for run in runs))
+        name = name or runs[0].parent.name
     return name if len(name) <= MAX_LABEL else f"{name[: MAX_LABEL - 1]}…"

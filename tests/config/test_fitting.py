@@ -79,6 +79,14 @@ def test_runs_that_differ_only_in_length_or_game_are_one_experiment(tmp_path):
     ]
 
 
+def test_an_experiment_is_not_named_after_a_folder_that_holds_others_too(tmp_path):
+    plain = config_of_run([CARTPOLE])
+    other = config_of_run([CARTPOLE, {"learner": {"gamma": 0.5, "n_step": 9, "double": False}}])
+    runs = {"sweep/x": plain, "first": plain, "sweep/y": other}
+    found = group({tmp_path / name: config for name, config in runs.items()})
+    assert [each.label for each in found] == ["sweep + first", "sweep/y"]
+
+
 def test_a_file_can_extend_a_preset(tmp_path):
     (file := tmp_path / "my.yaml").write_text("learner.lr: 1e-5\nextends: pong\n")
     assert config_of_run([file]) == config_of_run(["quick", {"games": "pong", "learner.lr": 1e-5}])
