@@ -206,23 +206,34 @@ def registration(game: str) -> "EnvSpec":
         )
     if module:
         try:
-            importlib.import_module(module)
+            imported = importlib.import_module(module)
         except Exception as error:
-            raise InputError(f"cannot import {module!r} for {game!r}: {error!r}") from error
+            advice = _import_advice(module, error)
+            raise InputError(f"cannot import {module!r} for {game!r}: {error!r}{advice}") from error
         is_id = is_registered(name) and name not in _named_by_us
         with contextlib.suppress(ValueError, AttributeError):
             if not is_id and callable(factory := pkgutil.resolve_name(game)):
                 return gymnasium.envs.registration.EnvSpec(name, factory)
     if name not in gymnasium.registry:
         others = filter(_is_registered_elsewhere, gymnasium.registry)
+        if module:
+            raise unknown(f"name or id in module {module}:", name, [*vars(imported), *others])
         mistake = unknown("game", name, [*playable(), *SETS, *others])
-        if module or (name.islower() and "-v" not in name and name != "lambda"):
+        if name.islower() and "-v" not in name and name != "lambda":
             raise mistake
         raise InputError(
             f"{mistake} (one that a script or notebook registered is known only there: move it to "
             f"a module, and name it as module:{name})"
         )
     return gymnasium.registry[name]
+
+
+def _import_advice(module: str, error: Exception) -> str:
+    if module.endswith(".py"):
+        return "; name the module without .py"
+    if isinstance(error, ModuleNotFoundError) and error.name == module.partition(".")[0]:
+        return "; run from the folder that holds it, or add that folder to PYTHONPATH"
+    return ""
 
 
 def registrations(names: Iterable[str]) -> dict[str, "EnvSpec"]:

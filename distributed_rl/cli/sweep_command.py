@@ -13,7 +13,8 @@ from distributed_rl.config.training import Config
 EXAMPLES = """
   drl sweep quick --games=breakout,qbert --seeds=3 --run_dir=runs/s
   drl sweep dqn,rainbow --learner.lr=1e-4,2.5e-4 --dry_run   # only lists them
-Each comma list is an axis of the grid. --parallel=N limits the runs at a time.
+Each comma list is an axis of the grid, and --seeds=3 gives seeds 0 to 2.
+--parallel=N limits the runs at a time. The same command resumes a sweep.
 """
 
 

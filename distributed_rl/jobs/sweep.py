@@ -9,11 +9,12 @@ import itertools
 import logging
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,7 +32,7 @@ from distributed_rl.runs import activity, checkpoint, experiments, files
 from distributed_rl.runs.folder import RunFolder
 from distributed_rl.runs.fork import check_fork
 from distributed_rl.runs.lookup import run_of
-from distributed_rl.runs.run_config import config_of_run, inherited
+from distributed_rl.runs.run_config import MAY_CHANGE, config_of_run, inherited
 from distributed_rl.runs.status import RunStatus, status_of
 from distributed_rl.runs.unused import refuse_unused, unused
 from distributed_rl.training import layout, nodes
@@ -87,6 +88,8 @@ def sweep(
         raise InputError("give seeds or seed, not both")
     trials = _trials(sources, settings | ({"seed": range(options.seeds)} if options.seeds else {}))
     folder = trials[0].run_dir.parent
+    if not sources and loading.flatten(settings).keys() <= {*MAY_CHANGE, "seed"}:
+        _refuse_default_grid(folder, trials)
     waiting = [trial for trial in trials if trial.status == "waiting"]
     logger.info("%s: %d of %d runs to do.", folder, len(waiting), len(trials))
     if dry_run or not waiting:
@@ -115,6 +118,20 @@ def sweep(
 
         _run_all(waiting, deal_nodes(live, slots, share), share, interrupted, on_tick)
         return SweepResult(folder, trials, interrupted())
+
+
+def _refuse_default_grid(folder: Path, trials: list[SweepRun]) -> None:
+    """A run resumes from its folder alone. For a sweep, that would add runs of the default game."""
+
+    def kinds(runs: Iterable[Path]) -> set[str]:
+        return {re.sub(r",seed=\d+", "", run.name) for run in runs}
+
+    held = kinds(experiments.runs_in(folder))
+    if held and held.isdisjoint(kinds(trial.run_dir for trial in trials)):
+        raise InputError(
+            f"{folder} holds a sweep: repeat its whole command to resume it, or name the --games "
+            "to add to it"
+        )
 
 
 def _status(trial: SweepRun, is_running: bool) -> RunStatus:

@@ -45,7 +45,9 @@ class StatusFile:
 
     def end(self, stopped_by: str) -> None:
         state = "stopped" if stopped_by.startswith("SIG") else "finished"
-        self._write(self._limits | {"state": state, "reason": stopped_by})
+        was_asked = state == "stopped" and self._path.with_name(STOP_FILE).exists()
+        reason = "drl stop" if was_asked else stopped_by
+        self._write(self._limits | {"state": state, "reason": reason})
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:

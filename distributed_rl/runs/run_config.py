@@ -53,7 +53,7 @@ def check_resumable(place: str | Path, trained: Config, wanted: Config) -> None:
     if changes:
         raise InputError(
             f"{place} holds a run, and resuming it cannot change {', '.join(changes)}; "
-            "give its folder alone to resume it as it was, or start a new run elsewhere"
+            "give its folder alone to resume it as it was, or --fork it, or start a new run"
         )
 
 

@@ -17,6 +17,7 @@ from distributed_rl.errors import InputError
 from distributed_rl.replay import packing
 from distributed_rl.replay.segments import BLANK, Segments
 from distributed_rl.runs import checkpoint, saved_replay
+from distributed_rl.runs.activity import SWEEP_FILE
 from distributed_rl.runs.lookup import find_checkpoint, run_of
 
 logger = logging.getLogger(__name__)
@@ -66,8 +67,11 @@ def load_replay(
     record = checkpoint.latest_record(folder)
     index = saved_replay.newest_index(folder)
     if record is None or index is None:
-        is_off = record and not record.config.checkpoint.save_replay
-        reason = ": it was trained with checkpoint.save_replay=false" if is_off else ""
+        reason = ""
+        if record and not record.config.checkpoint.save_replay:
+            reason = ": it was trained with checkpoint.save_replay=false"
+        elif (folder.absolute().parent / SWEEP_FILE).exists():
+            reason = ": a sweep deletes it at the end, unless given --checkpoint.save_replay=true"
         raise InputError(f"{folder} has no saved replay{reason}")
     if index.format_version == 1:
         raise InputError(f"the replay in {folder} is of {VERSION_1}")

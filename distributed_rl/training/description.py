@@ -1,5 +1,6 @@
-"""What start-up says of a Gymnasium environment."""
+"""What start-up says of a Gymnasium environment, and of the learning rate."""
 
+from distributed_rl.agent.optimizer import scheduled_lr
 from distributed_rl.config.training import Config
 from distributed_rl.envs.gym import GymGame
 from distributed_rl.envs.observations import Kind
@@ -31,6 +32,18 @@ def of_input(config: Config, spec: Spec, game: GymGame) -> str:
         sentences.append(f"Left out: {', '.join(f'{k} ({v})' for k, v in left_out.items())}")
     mask = f"masked by {game.mask_source}" if game.mask_source else "with no mask so far"
     return ". ".join([*sentences, f"It has {game.actions}, {mask}."])
+
+
+def of_spent_schedule(config: Config) -> str | None:
+    """For a run that is to go on past the length that it was begun with."""
+    learner = config.learner
+    if learner.lr_schedule == "constant" or config.total_steps <= learner.lr_schedule_steps:
+        return None
+    return (
+        f"The learning rate's schedule ends at step {learner.lr_schedule_steps:,}, and from there "
+        f"it is {scheduled_lr(learner, config.total_steps):.2g} in place of {learner.lr:.2g}. "
+        f"To stretch it, fork with --learner.lr_schedule_steps={config.total_steps}."
+    )
 
 
 def of_cost(cost: StepCost, overlap: bool) -> str:

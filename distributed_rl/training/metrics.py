@@ -6,6 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from distributed_rl.agent.learner import LearnerReport
+from distributed_rl.agent.optimizer import scheduled_lr
 from distributed_rl.agent.worker import WorkerReport
 from distributed_rl.config.training import Config
 from distributed_rl.envs.gym import MAX_INFO_KEYS
@@ -104,6 +105,9 @@ class Metrics:
             **self._time_metrics(seconds, workers, len(shards)),
             **{f"restarts/{kind}": counters.restarts.get(kind, 0) for kind in RESTARTED},
         }
+        if updates:
+            due = self._config.step_of_update(counters.updates - 1)
+            row["charts/learning_rate"] = scheduled_lr(self._config.learner, due)
         if counters.recent_returns:
             row["charts/recent_return"] = float(np.mean(counters.recent_returns))
         self._steps = self._updates = 0

@@ -50,7 +50,7 @@ class _Summary:
             "eval": self._number("eval/episodic_return", ".1f"),
             "ε": self._number("charts/epsilon", ".2g"),
             "loss": self._number("losses/td_loss", ".3g"),
-            "replay": f"{min(1, latest.get('replay/size', 0) / config.replay.capacity):.0%}",
+            "replay": self._number("replay/size", ","),
             "left": status.as_duration(left),
         }
 

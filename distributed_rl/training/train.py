@@ -154,8 +154,12 @@ def _run(
         plan = plan or layout.plan(config, spec, live, is_local, cost)
         status.has_begun = True
         resume.fill_folder(start, spec)
-        action = "Run folder:" if start.is_new else f"Resuming at step {steps:,} in"
+        action = "Starting a new run in" if start.is_new else f"Resuming at step {steps:,} in"
         logger.info("%s %s", action, folder.path)
+        if config.init_from and start.is_new:
+            logger.info("Its first weights are those of %s.", config.init_from)
+        if steps and (warning := description.of_spent_schedule(config)):
+            logger.warning("%s", warning)
         protocol = f": {config.env.describe()}" if spec.atari else ""
         logger.info("Playing %s%s.", ", ".join(config.games), protocol)
         if probed:

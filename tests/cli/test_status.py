@@ -53,7 +53,7 @@ def test_a_run_is_stopped_with_a_checkpoint_and_a_killed_one_is_not_running():
         assert run["seconds_left"] == pytest.approx(1e9 / run["steps_per_second"], rel=0.01)
         assert main(["stop", "runs/a"]) == 0
         run = only_run()
-        assert run["state"] == "stopped"
+        assert (run["state"], run["reason"]) == ("stopped", "drl stop")
         assert run["steps"] == checkpoint.latest_record(Path("runs/a")).counters.steps
         assert process.wait(60) == 130
 

@@ -56,6 +56,16 @@ def test_the_default_folder_follows_the_experiment_and_not_its_extent():
     assert folder(seeds=1) != folder(seeds=1, learner={"lr": 1})
 
 
+def test_a_sweeps_folder_alone_starts_no_runs_of_the_default_game(tmp_path):
+    scored_run(tmp_path / "s/boxing,seed=0", {"boxing": [1]})
+    for settings in {}, {"seeds": 2}, {"total_steps": 10**6}:
+        with pytest.raises(InputError, match="repeat its whole command"):
+            sweep(run_dir="s", dry_run=True, **settings)
+    assert len(sweep(run_dir="s", games="pong", dry_run=True).trials) == 1
+    scored_run(tmp_path / "s/pong,seed=0", {"pong": [1]})
+    assert len(sweep(run_dir="s", seeds=2, dry_run=True).trials) == 2
+
+
 def test_each_run_gets_a_mirror_of_its_own(tmp_path):
     trials = sweep(seeds=2, mirror=f"file://{tmp_path}/m/", dry_run=True).trials
 

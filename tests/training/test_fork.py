@@ -70,7 +70,7 @@ def test_a_fork_takes_everything_along_and_then_needs_its_parent_no_more(parent,
     assert rows[: len(history)] == history
     assert rows[-1]["charts/epsilon"] == pytest.approx(0.45, abs=0.06)
     assert rows[-1]["replay/size"] == 4800
-    rate = scheduled_lr(config.learner, config.step_of_update(result.updates))
+    rate = [row["charts/learning_rate"] for row in rows if "charts/learning_rate" in row][-1]
     assert rate == pytest.approx(scheduled_lr(theirs.config.learner, 4800), rel=0.02)
 
     old, new = replay_of(moved), replay_of(result.run_dir)
@@ -81,6 +81,15 @@ def test_a_fork_takes_everything_along_and_then_needs_its_parent_no_more(parent,
     assert train(command, total_steps=5000, forked_at={"steps": 0}).steps == 5000
     with pytest.raises(InputError, match="cannot change fork"):
         train(command, fork=parent)
+
+
+@pytest.mark.usefixtures("plain_logging")
+def test_a_run_that_outlasts_its_learning_rates_schedule_says_so(parent, tmp_path, caplog):
+    train(fork=parent, run_dir=tmp_path / "a", total_steps=4100)
+    assert "schedule ends" not in caplog.text
+    train(fork=parent, run_dir=tmp_path / "b", total_steps=4100, learner={"lr_schedule_steps": 40})
+    assert "it is 6e-05 in place of 0.003" in caplog.text
+    assert "--learner.lr_schedule_steps=4100" in caplog.text
 
 
 def test_a_run_of_version_1_can_be_forked_and_is_left_as_it_was(tmp_path, caplog):

@@ -5,7 +5,7 @@ from jupyter_client.manager import run_kernel
 
 from distributed_rl.training.progress import show_progress
 
-ROW = {"global_step": 1000, "updates": 5, "charts/SPS": 100.0, "replay/size": 1000}
+ROW = {"global_step": 1000, "updates": 5, "charts/SPS": 100.0, "replay/size": 1234}
 ROW |= {"losses/td_loss": 0.25, "time/workers": 0.2, "time/learner": 1.0, "time/replay": 0.0}
 ROW |= {"charts/epsilon": 0.37}
 
@@ -20,7 +20,7 @@ def test_progress_names_each_figure(configure, capsys, monkeypatch, terminal):
         show(ROW)
     shown = capsys.readouterr().err
     last = shown[shown.index("1,000/2,000") :]
-    for part in "17.5", "0.37", "0.25", "20%", "earning sets the pace", "0:00:10":
+    for part in "17.5", "0.37", "0.25", "1,234", "earning sets the pace", "0:00:10":
         assert part in last
     assert ("\x1b[" in shown) == terminal
 
