@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 # ale-py lists these ROMs, but they need two players, and loading one can end the process.
 UNPLAYABLE = ("combat", "joust", "maze_craze", "warlords")
+# Of the 563 modes of ale-py 0.12's ROMs, these end every episode at its first frame.
+BROKEN_MODES = {("demon_attack", 3), ("demon_attack", 5), ("demon_attack", 7)}
+WHY_BROKEN = "ale-py ends every episode of it at once"
 ATARI5 = ("battle_zone", "double_dunk", "name_this_game", "phoenix", "qbert")  # Aitchison 2023
 SETS = ("atari5", "atari57", "all")
 
@@ -90,6 +93,14 @@ def _is_registered_elsewhere(name: str) -> bool:
 def is_atari(game: str) -> bool:
     """Whether a canonical name is a ROM's, in any mode."""
     return _OPTION.split(game)[0] in _roms().values()
+
+
+def is_broken(game: str) -> bool:
+    """Whether it is one of the `BROKEN_MODES`. A stored run may name one, and must still open."""
+    if not (is_atari(game) and _OPTION.search(game)):
+        return False
+    rom, options = split(game)
+    return (rom, options.get("mode")) in BROKEN_MODES
 
 
 def is_held_out(game: str, trained_on: Iterable[str]) -> bool:

@@ -1,5 +1,6 @@
 """Which games a checkpoint is to play, and whether they are held out."""
 
+import logging
 from collections.abc import Iterable
 
 from distributed_rl import games
@@ -7,6 +8,8 @@ from distributed_rl.config.env import EnvConfig
 from distributed_rl.envs.spec import check_playable
 from distributed_rl.errors import InputError, unknown
 from distributed_rl.runs.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 
 def is_held_out(game: str, protocol: EnvConfig, saved: Checkpoint) -> bool:
@@ -33,6 +36,11 @@ def select_games(
     selected = games.expand(listed)
     if not selected:
         raise InputError("no game was named")
+    for game in list(filter(games.is_broken, selected)):
+        selected.remove(game)
+        if not selected:
+            raise InputError(f"cannot play {game}: {games.WHY_BROKEN}")
+        logger.warning("Leaving out %s: %s.", game, games.WHY_BROKEN)
     for game in selected:
         check_playable(game, protocol or saved.config.env, saved.spec)
     return selected

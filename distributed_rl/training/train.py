@@ -91,6 +91,8 @@ def train(
         counters = start.counters
         if start.is_new:
             refuse_unused([*config, settings], unused(resolved, spec))
+            if broken := next(filter(games.is_broken, resolved.games), None):
+                raise InputError(f"cannot play {broken}: {games.WHY_BROKEN}")
         check_network(resolved, spec)
         try_objective(resolved, spec, start.snapshot.training_state)
         if counters.is_complete(resolved):

@@ -35,6 +35,7 @@ DRL = [sys.executable, "-m", "distributed_rl"]
         ("train --games=brekout", "did you mean 'breakout'"),
         ("train --games=CartPole", "did you mean 'CartPole-v"),
         ("train --held_out=alein", "did you mean 'alien'"),
+        ("train debug --games=demon_attack:mode=3", "ends every episode of it at once"),
         ("train --games=combat", "two players"),
         ("train --games=nowhere:Env-v0", "cannot import 'nowhere'"),
         ("train --games=nowhere:Env-v0", "run from the folder that holds it"),

@@ -10,7 +10,11 @@ from distributed_rl.config.training import Config
 from distributed_rl.envs.atari import AtariVector
 from distributed_rl.envs.single import AtariGame
 from distributed_rl.envs.spec import describe, open_vector_env
+from distributed_rl.errors import InputError
 from distributed_rl.evaluation.play import Episode, Rules, episode_seeds, play
+from distributed_rl.evaluation.selection import select_games
+from distributed_rl.runs import checkpoint
+from distributed_rl.runs.lookup import find_checkpoint
 
 gymnasium.register_envs(ale_py)
 
@@ -93,3 +97,18 @@ def test_random_play_scores_as_published():
     scores = [each.score for each in outcomes.values()]
     error = np.std(scores, ddof=1) * np.sqrt(1 / 12 + 1 / 30)  # the published mean is of 30
     assert abs(np.mean(scores) - 210) < 3 * error
+
+
+def test_modes_that_the_emulator_ends_at_once_are_left_out_of_evaluation(make_run):
+    modes = games.expand(["demon_attack:mode=all"])
+
+    def ends_at_once(game):
+        emulator = AtariGame(game, EnvConfig(), seed=0)
+        emulator.reset()
+        return emulator.step(0)[2]
+
+    assert list(map(games.is_broken, modes)) == list(map(ends_at_once, modes))
+    saved = checkpoint.read(find_checkpoint(make_run(games="demon_attack")))
+    assert select_games(modes, saved) == ["demon_attack:mode=1"]
+    with pytest.raises(InputError, match="ends every episode"):
+        select_games(["demon_attack:mode=5:difficulty=1"], saved)
