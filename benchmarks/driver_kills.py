@@ -57,7 +57,7 @@ def _saved_step(run_dir: Path) -> int:
 
 
 def _check_resumed(driver: Driver, step: int) -> None:
-    driver.until(lambda: (f"Resuming at step {step:,} " if step else "Run folder") in driver.log)
+    driver.until(lambda: (f"Resuming at step {step:,} " if step else "a new run") in driver.log)
     driver.until(lambda: driver.row["global_step"] > step + 2000)
     driver.until_learning()
 
