@@ -11,7 +11,7 @@ demo: setup
 	$(BIN)/drl report runs/demo --out=report.html
 
 test: setup
-	$(BIN)/python -m pytest -m 'not slow' --numprocesses=2 --dist=loadfile
+	$(BIN)/python -m pytest -m 'not slow'
 
 test-docs: setup
 	$(BIN)/python -m pytest -m slow tests/test_docs.py
