@@ -141,7 +141,8 @@ def test_other_arguments_or_wrappers_are_a_held_out_game(make_run, tmp_path, cap
     assert scored("--env.wrappers=[]") == (4, True)
     tables = Page(report(run, out=tmp_path / "report.html")).tables
     assert tables["games-seen"][1][1] == "8.00"
-    assert {"12.0", "4.00"} <= set(tables["games-held_out"][1])
+    scores = [{"12.0", "4.00"} & set(row) for row in tables["games-held_out"][1:]]
+    assert scores in ([{"12.0"}, {"4.00"}], [{"4.00"}, {"12.0"}])  # a row for each task
 
 
 def test_arguments_that_an_ancestor_trained_with_are_not_held_out(make_run, configure, tmp_path):
